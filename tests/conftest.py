@@ -1,0 +1,85 @@
+"""Fixtures for every test: a real server, a manual clock, and each kind of backend."""
+
+import os
+
+import pytest
+from fakeredis import FakeAsyncRedis, FakeServer
+from hypothesis import HealthCheck, settings
+
+from distlimit_async import MemoryBackend, RedisBackend
+from distlimit_async.testing import ManualClock
+from tests.support.servers import NoServer, Server, find_server
+
+START = 1_800_057_600  # 2027-01-16 00:00 UTC: a boundary of every window that divides a day.
+
+_unhurried = settings(deadline=None, database=None, suppress_health_check=list(HealthCheck))
+settings.register_profile("quick", _unhurried, derandomize=True, max_examples=25)
+settings.register_profile("deep", _unhurried, derandomize=False, max_examples=1000)
+settings.load_profile("quick")
+
+
+def pytest_configure(config):
+    # This runs before pytest-xdist starts its workers, so a server is fetched only once.
+    if server := find_server():
+        os.environ["DISTLIMIT_TEST_SERVER"] = server
+    elif os.environ.get("CI"):
+        raise pytest.UsageError(f"CI needs a real server, but {NoServer()}")
+
+
+def pytest_report_header():
+    return f"server: {find_server() or 'none, so only memory and fakeredis are tested'}"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """Report a test that needs a server as skipped where there is none."""
+    if call.excinfo and call.excinfo.errisinstance(NoServer):
+        skip = pytest.CallInfo.from_call(lambda: pytest.skip("needs a real server"), call.when)
+        call.excinfo = skip.excinfo
+    return (yield)
+
+
+def pytest_terminal_summary(terminalreporter):
+    if not find_server():
+        skipped = len(terminalreporter.stats.get("skipped", []))
+        terminalreporter.section("no real Redis was tested", yellow=True)
+        terminalreporter.line(
+            f"The Lua scripts ran on fakeredis only, because {NoServer()}.\n"
+            f"Left out: {skipped} tests that need a real server, such as those of Cluster, "
+            "Sentinel, network faults and several processes."
+        )
+
+
+@pytest.fixture(scope="session")
+def server():
+    """A server shared by the tests of one process. Start your own to stop or reconfigure it."""
+    with Server() as server:
+        yield server
+
+
+@pytest.fixture
+def redis_url(server):
+    server.cli("FLUSHALL")
+    return server.url
+
+
+@pytest.fixture
+def clock():
+    return ManualClock(START)
+
+
+@pytest.fixture(params=["memory", "redis", "fakeredis"])
+def store(request):
+    """What `backend` is built on: None, a URL, or a fakeredis client."""
+    if request.param == "redis":
+        return request.getfixturevalue("redis_url")
+    return FakeAsyncRedis(server=FakeServer()) if request.param == "fakeredis" else None
+
+
+@pytest.fixture
+async def backend(store, clock):
+    if store is None:
+        yield MemoryBackend(clock=clock)
+    else:
+        async with RedisBackend(store, clock=clock, timeout=30) as backend:
+            yield backend

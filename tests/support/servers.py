@@ -1,0 +1,276 @@
+"""Real Redis servers on free loopback ports, for the tests and the scripts.
+
+Each is a synchronous context manager that stops its own processes on the way out.
+"""
+
+import functools
+import os
+import random
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import redis
+
+HOST = "127.0.0.1"
+CONDA_PREFIX = Path(__file__).parents[2] / ".cache" / "redis-server"
+CLUSTER_BUS_OFFSET = 10_000
+SLOTS = 16_384
+
+
+class NoServer(RuntimeError):
+    """There is no Redis to run, and no way to fetch one."""
+
+    def __init__(self):
+        super().__init__(
+            "there is no redis-server or valkey-server on PATH, and none could be fetched "
+            "with micromamba, mamba or conda"
+        )
+
+
+@functools.cache
+def find_server():
+    """The binary to run: $DISTLIMIT_TEST_SERVER, PATH's, or conda-forge's. None without any."""
+    if chosen := os.environ.get("DISTLIMIT_TEST_SERVER"):
+        return chosen
+    if installed := shutil.which("redis-server") or shutil.which("valkey-server"):
+        return installed
+    fetched = CONDA_PREFIX / "bin" / "redis-server"
+    conda = shutil.which("micromamba") or shutil.which("mamba") or shutil.which("conda")
+    if conda and not fetched.exists():
+        print(f"Fetching redis-server from conda-forge into {CONDA_PREFIX}", flush=True)
+        channel = ["--override-channels", "-c", "conda-forge"]
+        subprocess.run([conda, "create", "-qy", "-p", CONDA_PREFIX, *channel, "redis-server"])
+    return str(fetched) if fetched.exists() else None
+
+
+def free_port():
+    """A port that is free, as is its cluster bus port.
+
+    Both lie below the range of outgoing connections, so a stopped server can have them back.
+    """
+    while True:
+        port = random.SystemRandom().randrange(12_000, 22_000)
+        with socket.socket() as main, socket.socket() as bus, suppress(OSError):
+            main.bind((HOST, port))
+            bus.bind((HOST, port + CLUSTER_BUS_OFFSET))
+            return port
+
+
+def wait_until(condition, what, timeout=30):
+    """Poll until `condition()` is true, and return its value."""
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"waited {timeout} s for {what}")
+        time.sleep(0.01)
+    return result
+
+
+class Server:
+    """One server, which saves nothing unless `extra_args` say so: `Server("--maxmemory", "1mb")`.
+
+    `password` is what `cli` and `url` log in with; `--requirepass` sets it.
+    """
+
+    _ready_line = "ready to accept connections"
+
+    def __init__(self, *extra_args):
+        self.args = [str(arg) for arg in extra_args]
+        self.password = dict(zip(self.args, self.args[1:], strict=False)).get("--requirepass")
+        self.port = free_port()
+        self.process = None
+
+    @property
+    def address(self):
+        return f"{HOST}:{self.port}"
+
+    @property
+    def url(self):
+        login = f":{self.password}@" if self.password else ""
+        return f"redis://{login}{self.address}"
+
+    def __enter__(self):
+        self.directory = Path(tempfile.mkdtemp(prefix="distlimit-"))
+        try:
+            self.start()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *exc_info):
+        self.stop()
+        shutil.rmtree(self.directory)
+
+    def start(self):
+        """Start, or start again on the same port and directory, and wait until it listens."""
+        if not (binary := find_server()):
+            raise NoServer
+        log = self.directory / "server.log"
+        with log.open("w") as output:
+            self.process = subprocess.Popen(
+                [binary, *self._arguments()],
+                cwd=self.directory,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+            )
+
+        def ready():
+            if self.process.poll() is not None:
+                raise RuntimeError(f"{binary} did not start:\n{log.read_text()}")
+            return self._ready_line in log.read_text().lower()
+
+        wait_until(ready, f"{binary} to start")
+
+    def stop(self):
+        """Kill it, as a crash would."""
+        if self.process:
+            self.process.kill()
+            self.process.wait()
+
+    def pause(self):
+        """Freeze the process: its sockets stay open and nothing answers."""
+        self.process.send_signal(signal.SIGSTOP)
+
+    def resume(self):
+        self.process.send_signal(signal.SIGCONT)
+
+    def cli(self, *words):
+        """Run one command on a new connection. The reply is a str, an int, a list or None."""
+        connection = redis.Connection(
+            host=HOST,
+            port=self.port,
+            password=self.password,
+            protocol=2,
+            decode_responses=True,
+            socket_timeout=30,
+        )
+        try:
+            connection.send_command(*words)
+            return connection.read_response()
+        finally:
+            connection.disconnect()
+
+    def _arguments(self):
+        return [
+            *("--bind", HOST, "--port", str(self.port), "--save", ""),
+            *("--repl-diskless-sync-delay", "0"),
+            *self.args,
+        ]
+
+
+class _Sentinel(Server):
+    _ready_line = "+monitor"
+
+    def __init__(self, config):
+        super().__init__()
+        self._config = config
+
+    def _arguments(self):
+        path = self.directory / "sentinel.conf"
+        if not path.exists():  # A sentinel keeps what it learns in this file.
+            path.write_text(f"bind {HOST}\nport {self.port}\n{self._config}")
+        return [str(path), "--sentinel"]
+
+
+class _Group:
+    """Several servers that start and stop together."""
+
+    def __enter__(self):
+        with ExitStack() as stack:
+            self._form(stack.enter_context)
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *exc_info):
+        self._stack.close()
+
+
+def _in_sync(replica):
+    return "master_link_status:up" in replica.cli("INFO", "replication")
+
+
+class Cluster(_Group):
+    """`nodes` primaries with equal shares of the slots, and `replicas` replicas for each.
+
+    `servers` lists the primaries first.
+    """
+
+    def __init__(self, nodes=3, replicas=0):
+        self._nodes = nodes
+        options = ("--cluster-enabled", "yes", "--cluster-node-timeout", 2000)
+        self.servers = [Server(*options) for _ in range(nodes * (1 + replicas))]
+
+    @property
+    def url(self):
+        return "redis+cluster://" + ",".join(server.address for server in self.servers)
+
+    def _form(self, start):
+        for epoch, server in enumerate(self.servers, 1):
+            start(server).cli("CLUSTER", "SET-CONFIG-EPOCH", epoch)
+        primaries, replicas = self.servers[: self._nodes], self.servers[self._nodes :]
+        for index, primary in enumerate(primaries):
+            share = range(SLOTS * index // self._nodes, SLOTS * (index + 1) // self._nodes)
+            primary.cli("CLUSTER", "ADDSLOTS", *share)
+        for index, server in enumerate(self.servers):
+            for other in self.servers[:index]:
+                server.cli("CLUSTER", "MEET", HOST, other.port)
+        wait_until(lambda: self._all_see(replicas=0), "the cluster to form")
+        for index, replica in enumerate(replicas):
+            primary = primaries[index % self._nodes]
+            replica.cli("CLUSTER", "REPLICATE", primary.cli("CLUSTER", "MYID"))
+        wait_until(lambda: all(map(_in_sync, replicas)), "the replicas to catch up")
+        wait_until(lambda: self._all_see(replicas=len(replicas)), "the replicas to be known")
+
+    def _all_see(self, replicas):
+        def sees(server):
+            nodes = server.cli("CLUSTER", "NODES")
+            return (
+                "cluster_state:ok" in server.cli("CLUSTER", "INFO")
+                and nodes.count("slave") == replicas
+                and nodes.count("master") == len(self.servers) - replicas
+            )
+
+        return all(map(sees, self.servers))
+
+
+class Sentinels(_Group):
+    """A primary and a replica (`servers`), watched by three `sentinels` and ready to fail over."""
+
+    service = "limits"
+
+    @property
+    def url(self):
+        addresses = ",".join(sentinel.address for sentinel in self.sentinels)
+        return f"redis+sentinel://{addresses}/{self.service}"
+
+    def primary(self):
+        """The server that the first running sentinel takes for the primary."""
+        sentinel = next(each for each in self.sentinels if each.process.poll() is None)
+        _, port = sentinel.cli("SENTINEL", "GET-MASTER-ADDR-BY-NAME", self.service)
+        return next(server for server in self.servers if server.port == int(port))
+
+    def _form(self, start):
+        primary = start(Server())
+        replica = start(Server("--replicaof", HOST, primary.port))
+        self.servers = [primary, replica]
+        wait_until(lambda: _in_sync(replica), "the replica to catch up")
+        config = (
+            f"sentinel monitor {self.service} {HOST} {primary.port} 2\n"
+            f"sentinel down-after-milliseconds {self.service} 1000\n"
+            f"sentinel failover-timeout {self.service} 3000\n"
+        )
+        self.sentinels = [start(_Sentinel(config)) for _ in range(3)]
+        wait_until(lambda: all(map(self._ready, self.sentinels)), "the sentinels to meet")
+
+    def _ready(self, sentinel):
+        peers = sentinel.cli("SENTINEL", "SENTINELS", self.service)
+        replicas = sentinel.cli("SENTINEL", "REPLICAS", self.service)
+        return len(peers) == 2 and any("ok" in fields for fields in replicas)
