@@ -1,0 +1,45 @@
+"""Exact, fast rate limiting for asyncio, in process or on Redis."""
+
+from distlimit_async.backends import MemoryBackend, RedisBackend
+from distlimit_async.decision import Decision, LimitStatus
+from distlimit_async.errors import (
+    BackendMisconfigured,
+    BackendUnavailable,
+    CostTooLarge,
+    LimiterError,
+    RateLimitExceeded,
+)
+from distlimit_async.limiter import AsyncLimiter
+from distlimit_async.outage import LocalFallback
+from distlimit_async.permit import Permit
+from distlimit_async.strategies import (
+    CalendarWindow,
+    FixedWindow,
+    LeakyBucket,
+    SlidingWindowCounter,
+    SlidingWindowLog,
+    Strategy,
+    TokenBucket,
+)
+
+__all__ = [
+    "AsyncLimiter",
+    "BackendMisconfigured",
+    "BackendUnavailable",
+    "CalendarWindow",
+    "CostTooLarge",
+    "Decision",
+    "FixedWindow",
+    "LeakyBucket",
+    "LimitStatus",
+    "LimiterError",
+    "LocalFallback",
+    "MemoryBackend",
+    "Permit",
+    "RateLimitExceeded",
+    "RedisBackend",
+    "SlidingWindowCounter",
+    "SlidingWindowLog",
+    "Strategy",
+    "TokenBucket",
+]

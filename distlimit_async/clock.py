@@ -1,0 +1,113 @@
+"""Where time comes from: the system, a function of the user's, or a test."""
+
+import heapq
+import itertools
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from datetime import timedelta
+
+import anyio
+
+from distlimit_async.units import SECOND, Duration, microseconds
+
+_LAST_INSTANT = 5_000_000_000 * SECOND  # in 2128: with a century of debt, still below 2**53
+
+
+class Clock:
+    """Real time, with the date read from `time_ns`."""
+
+    horizon = SECOND // 10  # how far ahead a waiter may be booked
+
+    def __init__(self, time_ns: Callable[[], int] = time.time_ns) -> None:
+        self.time_ns = time_ns
+
+    def now(self) -> int:
+        """Microseconds since the epoch."""
+        return self.time_ns() // 1000
+
+    def steady(self) -> int:
+        """Microseconds on a scale that never steps back, for timing waits."""
+        return time.monotonic_ns() // 1000
+
+    def alarm(self, at: int, ring: Callable[[], None]) -> AbstractContextManager[object]:
+        """Interrupt the enclosed wait when `steady` reaches `at`: by force, or with `ring`."""
+        return anyio.move_on_after((at - self.steady()) / SECOND)
+
+
+class ManualClock(Clock):
+    """A clock for tests, which moves only when told to and then wakes the waiters that are due.
+
+    Give it to either backend as `clock=`. Calling it returns its time in epoch seconds.
+    """
+
+    horizon = 0
+
+    def __init__(self, epoch_seconds: float = 1_800_000_000) -> None:
+        super().__init__(lambda: self._now * 1000)
+        self._now = self._checked(microseconds("epoch_seconds", epoch_seconds))
+        self._elapsed = 0
+        self._alarms: list[tuple[int, int]] = []  # a heap of (due, serial)
+        self._rings: dict[int, Callable[[], None]] = {}
+        self._serials = itertools.count()
+        self._lock = threading.RLock()
+
+    def __call__(self) -> float:
+        return self._now / SECOND
+
+    def __repr__(self) -> str:
+        return f"ManualClock({self()})"
+
+    def advance(self, seconds: Duration) -> None:
+        """Move the clock on, or back if `seconds` is negative."""
+        if isinstance(seconds, timedelta):
+            seconds = seconds.total_seconds()
+        back = isinstance(seconds, int | float) and seconds < 0
+        step = -microseconds("seconds", -seconds) if back else microseconds("seconds", seconds)
+        due = []
+        with self._lock:
+            self._now = self._checked(self._now + step)
+            self._elapsed += max(step, 0)
+            while self._alarms and self._alarms[0][0] <= self._elapsed:
+                due.append(self._rings.pop(heapq.heappop(self._alarms)[1], None))
+        for ring in filter(None, due):
+            ring()
+
+    def steady(self) -> int:
+        return self._elapsed
+
+    @contextmanager
+    def alarm(self, at: int, ring: Callable[[], None]) -> Iterator[None]:
+        serial = next(self._serials)
+        with self._lock:
+            passed = at <= self._elapsed
+            if not passed:
+                heapq.heappush(self._alarms, (at, serial))
+                self._rings[serial] = ring
+        if passed:
+            ring()
+        try:
+            yield
+        finally:
+            self._rings.pop(serial, None)
+
+    @staticmethod
+    def _checked(now: int) -> int:
+        if not 0 <= now <= _LAST_INSTANT:
+            raise ValueError(
+                f"the clock must stay within 0 to {_LAST_INSTANT // SECOND:,} epoch seconds, "
+                f"not {now / SECOND}"
+            )
+        return now
+
+
+def as_clock(clock: ManualClock | Callable[[], float] | None) -> Clock:
+    """Read a backend's `clock` argument."""
+    if clock is None:
+        return Clock()
+    if isinstance(clock, Clock):
+        return clock
+    if not callable(clock):
+        raise TypeError(f"clock must be a ManualClock or a function like time.time, not {clock!r}")
+    return Clock(lambda: round(clock() * SECOND) * 1000)

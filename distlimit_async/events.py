@@ -1,0 +1,126 @@
+"""What a limiter tells its observers.
+
+Each `try_acquire` and `acquire` that reaches a verdict brings exactly one `Decided` event. One
+that has to wait also brings a `Queued` and, however the wait ends, a `Waited`.
+"""
+
+import inspect
+import logging
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from distlimit_async.decision import Decision
+from distlimit_async.policy import Key
+
+__all__ = [
+    "Allowed",
+    "Decided",
+    "Degraded",
+    "Denied",
+    "Event",
+    "Observer",
+    "OutageEnded",
+    "OutageStarted",
+    "Queued",
+    "Shadowed",
+    "Waited",
+]
+
+_log = logging.getLogger("distlimit_async")
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    """Something that happened to the limiter of this name."""
+
+    limiter: str
+
+
+@dataclass(frozen=True, slots=True)
+class Decided(Event):
+    """A verdict. `backend_seconds` is how long the backend took over the call's first answer."""
+
+    key: Key
+    decision: Decision
+    backend_seconds: float
+
+
+@dataclass(frozen=True, slots=True)
+class Allowed(Decided):
+    """The call fitted."""
+
+
+@dataclass(frozen=True, slots=True)
+class Denied(Decided):
+    """The call did not fit, or its key is blocked."""
+
+
+@dataclass(frozen=True, slots=True)
+class Shadowed(Decided):
+    """The call went ahead only because of `shadow`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Degraded(Decided):
+    """`on_outage` decided the call, one way or the other."""
+
+
+@dataclass(frozen=True, slots=True)
+class Queued(Event):
+    """A call has begun to wait."""
+
+    key: Key
+
+
+@dataclass(frozen=True, slots=True)
+class Waited(Event):
+    """A call has stopped waiting: it was admitted, or else it gave up or was cancelled."""
+
+    key: Key
+    seconds: float
+    admitted: bool
+
+
+@dataclass(frozen=True, slots=True)
+class OutageStarted(Event):
+    """The backend, or on a cluster one of its nodes, has stopped answering."""
+
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class OutageEnded(Event):
+    """All of the backend answers again, after this many seconds."""
+
+    seconds: float
+
+
+Observer = Callable[[Event], object]
+
+
+def checked_observers(observers: Iterable[Observer]) -> tuple[Observer, ...]:
+    """Return `observers` if each can be called with an event."""
+    if not isinstance(observers, Iterable):
+        raise TypeError(f"observers must be a list of functions, not {observers!r}")
+    found = tuple(observers)
+    for observer in found:
+        if not callable(observer) or inspect.iscoroutinefunction(observer):
+            raise TypeError(f"an observer must be a plain (not async) function, not {observer!r}")
+    return found
+
+
+def decided(limiter: str, key: Key, decision: Decision, backend_seconds: float) -> Decided:
+    """The event for a verdict."""
+    kind: type[Decided] = Allowed if decision else Denied
+    if decision.degraded or decision.shadowed:
+        kind = Degraded if decision.degraded else Shadowed
+    return kind(limiter, key, decision, backend_seconds)
+
+
+def publish(observers: Iterable[Observer], event: Event) -> None:
+    """Tell each observer. One that raises is logged, and harms no call."""
+    for observer in observers:
+        try:
+            observer(event)
+        except Exception:
+            _log.exception("observer %r failed on %s", observer, type(event).__name__)

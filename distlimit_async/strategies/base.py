@@ -1,0 +1,124 @@
+"""The seam between an algorithm and the backends that run it."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+from distlimit_async.units import DAY, MILLISECOND, SECOND, Duration, microseconds, spell, whole
+
+# (stamp, lapse, life, *the strategy's own fields)
+#   stamp  when it was last written
+#   lapse  when it is like a fresh key again; from then on backends pass a fresh state instead
+#   life   the backend's mark for this unbroken run of usage; strategies hand it on unchanged
+# A fresh state is (now, now, life, *blank). `now` is never before `stamp`.
+State = tuple[Any, ...]
+
+
+def read_lua(*names: str) -> str:
+    """The text of this package's Lua files, joined."""
+    return "\n".join(Path(__file__).with_name(f"{name}.lua").read_text("utf-8") for name in names)
+
+
+class Strategy(ABC):
+    """An algorithm with its numbers: a frozen value with pure functions over a key's state.
+
+    Subclassing is provisional; docs/contributing.md describes it. Times are whole microseconds.
+    """
+
+    code: ClassVar[str]  # a short name, for stored keys
+    lua: ClassVar[str]  # the twin: Lua that returns a function of `arguments`
+    blank: ClassVar[State] = ()  # this strategy's own fields on a fresh key
+    has_list: ClassVar[bool] = False  # whether the twin keeps a Redis list beside the state
+    dated: ClassVar[bool] = False  # whether `arguments` depends on the time
+
+    limit: int
+    period: float | None  # in seconds
+    span: int  # the period, in microseconds
+    capacity: int  # the largest cost that can fit
+    options: dict[str, Any]  # the constructor's keywords, where they are not the default
+    shape: str  # what limiters must agree on to share a count: never the amounts
+
+    def __init__(self, limit: int, period: Duration) -> None:
+        limit, span = whole("limit", limit, 1), microseconds("period", period)
+        if not MILLISECOND <= span <= 366 * DAY:
+            raise ValueError(f"period must be from 1 ms to 366 days, not {period!r}")
+        self._set(limit=limit, period=span / SECOND, span=span, capacity=limit, options={})
+        self._set(shape=f"{self.code}-{spell(span)}")
+
+    @abstractmethod
+    def check(self, state: State, now: int, cost: int, ahead: int) -> tuple[int, int]:
+        """Return (the wait until `cost` fits, the largest cost that fits now). Change nothing.
+
+        `ahead` is the total cost of calls that go first. With it, the wait may be an estimate.
+        """
+
+    @abstractmethod
+    def charge(self, state: State, now: int, cost: int) -> tuple[State, int]:
+        """Return (the state with `cost` spent, fit or not, the largest cost that fits then)."""
+
+    @abstractmethod
+    def refund(self, state: State, now: int, cost: int) -> State:
+        """Return the state with the most recent `cost` of usage given back."""
+
+    def settle(self, state: State, now: int, cost: int, receipt: State, held: int) -> State:
+        """Give back up to `cost` of one charge of `held`, as far as that charge still counts.
+
+        `receipt` is the state that the charge left, and is of the same life. This default suits
+        strategies in which all usage lapses together.
+        """
+        return self.refund(state, now, cost)
+
+    def arguments(self, now: int) -> list[int]:
+        """What the Lua twin is built from."""
+        return [self.limit, self.span]
+
+    @property
+    def default_name(self) -> str:
+        """The name of a limit that was given none."""
+        return spell(self.span)
+
+    def scaled(self, share: float) -> Self:
+        """The same strategy with a share of the amounts, rounded down but at least 1."""
+
+        def part(amount: int) -> int:
+            return max(1, amount * round(share * 10**9) // 10**9)
+
+        options = {k: part(v) if k == "burst" else v for k, v in self.options.items()}
+        build: Any = type(self)
+        smaller: Self = build(part(self.limit), self._per(), **options)
+        return smaller
+
+    def _per(self) -> object:
+        """The constructor's second argument."""
+        return self.span // SECOND if self.span % SECOND == 0 else self.period
+
+    def _set(self, **fields: object) -> None:
+        for name, value in fields.items():
+            object.__setattr__(self, name, value)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise AttributeError(f"{type(self).__name__} is frozen; make a new one to change {name}")
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+    def _identity(self) -> tuple[str, int, int]:
+        return self.shape, self.limit, self.capacity
+
+    def __repr__(self) -> str:
+        options = "".join(f", {name}={value!r}" for name, value in self.options.items())
+        return f"{type(self).__name__}({self.limit}, {self._per()!r}{options})"
+
+
+def choice(what: str, value: object, choices: tuple[str, ...]) -> str:
+    """Return which of `choices` a user meant, in whatever case and spacing."""
+    rule = f"{what} must be one of {', '.join(map(repr, choices))}, not {value!r}"
+    if not isinstance(value, str):
+        raise TypeError(rule)
+    word = "_".join(value.lower().replace("-", " ").split())
+    if word not in choices:
+        raise ValueError(rule)
+    return word

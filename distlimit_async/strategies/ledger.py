@@ -1,0 +1,139 @@
+"""The entries of a sliding log, with no operation that walks them.
+
+Entries are numbered from `first` to `last`, in order of expiry. Each holds the running total of
+costs up to and including itself, so the usage after an entry is one subtraction, and anything
+is found by bisection. The newest entry lives in the state itself, as its lapse and its total, so
+a key with one entry needs no list.
+
+Settling an old entry would change the running totals of all earlier ones. Instead it adds to the
+`shift` of a few, as in a Fenwick tree: the shift of entry k applies to the `k & -k` entries that
+end at k. No entry beyond `mended` has a shift, so a log that is never settled pays nothing.
+"""
+
+from array import array
+from bisect import bisect_left
+from collections.abc import Callable
+
+from distlimit_async.strategies.base import State
+from distlimit_async.units import WRAP
+
+# used     the usage of the entries from `first` on
+# spread   from the first entry's expiry to the last one's
+# total    the running total at `last`, modulo WRAP
+# first, last, mended
+# older    the entries before `last`, three numbers each, or None
+BLANK = (0, 0, 0, 0, 0, 0, None)
+_EXPIRY, _TOTAL, _SHIFT = range(3)
+
+
+class Ledger:
+    """A log's state as it stands at `now`: without the entries that have expired."""
+
+    __slots__ = ("first", "lapse", "last", "life", "mended", "now", "older", "total", "used")
+
+    def __init__(self, state: State, now: int) -> None:
+        _, self.lapse, self.life, used, spread, self.total, first, last, mended, self.older = state
+        self.now = now
+        self.used: int = used
+        self.first: int = first
+        self.last: int = last
+        self.mended: int = mended
+        if used and self.lapse - spread <= now:
+            first = self.find(lambda entry: self.expiry(entry) > now, first + 1)
+            self.used, self.first = self.after(first - 1), first
+
+    def state(self) -> State:
+        """The state to store. This frees expired entries, so the old state must be dropped."""
+        now, lapse, first, last, older = self.now, self.lapse, self.first, self.last, self.older
+        if not self.used:
+            return now, now, self.life, *BLANK
+        if first == last:
+            older = None
+        elif len(older) > 6 * (last - first):  # only once half is dead, to keep this amortised
+            del older[: 3 * (first - last)]
+        spread = lapse - self.expiry(first)
+        return now, lapse, self.life, self.used, spread, self.total, first, last, self.mended, older
+
+    def expiry(self, entry: int) -> int:
+        expiry: int = self.lapse if entry == self.last else self.older[self._at(entry, _EXPIRY)]
+        return expiry
+
+    def after(self, entry: int) -> int:
+        """The usage of the entries after this one."""
+        if entry == self.last:
+            return 0
+        if entry < self.first:
+            return self.used
+        usage: int = self.total - self.older[self._at(entry, _TOTAL)] - self._shift(entry)
+        return usage % WRAP
+
+    def find(self, reached: Callable[[int], bool], start: int) -> int:
+        """The first entry from `start` on that is `reached`; `last` if no other is."""
+        if start == self.last or reached(start):
+            return start
+        return bisect_left(range(self.last), True, start + 1, key=reached)
+
+    def leaving(self, usage: int) -> int:
+        """The first entry after which there is no more than `usage`."""
+        return self.find(lambda entry: self.after(entry) <= usage, self.first)
+
+    def drop_newest(self, cost: int) -> None:
+        """Take `cost` off the newest entries."""
+        if cost >= self.used:
+            self.used = 0
+            return
+        last = self.leaving(cost)
+        if last < self.last:
+            if self.mended >= last:  # hand down the shifts of the entries that go
+                for entry in self._covering(last - 1):
+                    self.older[self._at(entry, _SHIFT)] = self._shift(entry) % WRAP
+                self.mended = last - 1
+            self.lapse = self.expiry(last)
+            del self.older[self._at(last, _EXPIRY) :]
+            self.last = last
+        self.used -= cost
+        self.total = (self.total - cost) % WRAP
+
+    def reduce(self, entry: int, cost: int) -> None:
+        """Take up to `cost` off one entry."""
+        cost = min(cost, self.after(entry - 1) - self.after(entry))
+        if entry == self.last:
+            self.drop_newest(cost)
+            return
+        for earlier in self._covering(entry - 1):
+            at = self._at(earlier, _SHIFT)
+            self.older[at] = (self.older[at] + cost) % WRAP
+        self.mended = max(self.mended, entry - 1)
+        self.used -= cost
+
+    def _at(self, entry: int, field: int) -> int:
+        """Entries are addressed from the end, so that trimming the front moves none."""
+        return 3 * (entry - self.last) + field
+
+    def _shift(self, entry: int) -> int:
+        shift = 0
+        while entry <= self.mended:
+            shift += self.older[self._at(entry, _SHIFT)]
+            entry += entry & -entry
+        return shift
+
+    def _covering(self, entry: int) -> list[int]:
+        """The entries whose shifts apply, once each, to all from `first` to this one."""
+        entries = []
+        while entry >= self.first:
+            entries.append(entry)
+            entry -= entry & -entry
+        return entries
+
+
+def appended(state: State, now: int, expiry: int, cost: int) -> State:
+    """Add `cost` to a state that has no expired entries. Equal expiries share an entry."""
+    _, lapse, life, used, spread, total, first, last, mended, older = state
+    if not used:
+        return now, expiry, life, cost, 0, cost, 1, 1, 0, None
+    if expiry > lapse:
+        if older is None:
+            older = array("q")
+        older.fromlist([lapse, total, 0])
+        spread, last = spread + expiry - lapse, last + 1
+    return now, expiry, life, used + cost, spread, (total + cost) % WRAP, first, last, mended, older

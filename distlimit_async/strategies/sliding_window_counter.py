@@ -1,0 +1,63 @@
+"""The sliding window counter: two fixed windows, blended."""
+
+from distlimit_async.strategies.base import State, Strategy, read_lua
+from distlimit_async.units import CENTURY, MAX_USED
+
+
+class SlidingWindowCounter(Strategy):
+    """This window's count, plus the last one's weighted by the share of this one still to run.
+
+    It is an estimate of the last period in constant space: it takes the last window's calls to
+    have been evenly spread. Windows are aligned to the Unix epoch.
+    """
+
+    code = "sc"
+    lua = read_lua("sliding_window_counter")
+    blank = (0, 0)  # the counts of the stamp's window and of the one before
+
+    def check(self, state: State, now: int, cost: int, ahead: int) -> tuple[int, int]:
+        current, previous, to_run = self._counts(state, now)
+        left = self._left(current, previous, to_run) - ahead
+        if cost <= left:
+            return 0, left
+        limit, span, need = self.limit, self.span, ahead + cost
+        if current + need > limit:
+            # Not in this window. The queue fills it, and perhaps further ones, first.
+            served = min(ahead, max(limit - current, 0))
+            further = max(need - served - 1, 0) // limit
+            need -= served + further * limit
+            current, previous = 0, limit if further else current + served
+            to_run += (further + 1) * span
+        wait = to_run - (limit - current - need) * span // previous
+        return min(wait, CENTURY), max(left, 0)
+
+    def charge(self, state: State, now: int, cost: int) -> tuple[State, int]:
+        current, previous, to_run = self._counts(state, now)
+        current = min(current + cost, MAX_USED)
+        left = self._left(current, previous, to_run)
+        return (now, now + to_run + self.span, state[2], current, previous), max(left, 0)
+
+    def refund(self, state: State, now: int, cost: int) -> State:
+        current, previous, to_run = self._counts(state, now)
+        return self._holding(state, now, to_run, current - cost, previous - max(cost - current, 0))
+
+    def settle(self, state: State, now: int, cost: int, receipt: State, held: int) -> State:
+        current, previous, to_run = self._counts(state, now)
+        age = now // self.span - receipt[0] // self.span
+        return self._holding(
+            state, now, to_run, current - cost * (age == 0), previous - cost * (age == 1)
+        )
+
+    def _counts(self, state: State, now: int) -> tuple[int, int, int]:
+        """This window's count, the last one's, and the time that this one still has to run."""
+        into = now % self.span
+        if state[0] >= now - into:
+            return state[3], state[4], self.span - into
+        return 0, state[3], self.span - into
+
+    def _left(self, current: int, previous: int, to_run: int) -> int:
+        return self.limit - current + -previous * to_run // self.span
+
+    def _holding(self, state: State, now: int, to_run: int, current: int, previous: int) -> State:
+        lasts = to_run + self.span if current > 0 else to_run if previous > 0 else 0
+        return now, now + lasts, state[2], max(current, 0), max(previous, 0)

@@ -1,0 +1,98 @@
+"""The token bucket: a burst, then a steady rate."""
+
+from distlimit_async.strategies.base import State, Strategy, read_lua
+from distlimit_async.units import CENTURY, MAX_USED, WRAP, Duration, whole
+
+
+class TokenBucket(Strategy):
+    """A bucket that starts full at `burst` (default `limit`) and refills by `limit` a period.
+
+    The refill is smooth. With `stepwise` it comes all at once each period, counted from the
+    charge that found the bucket full. One period can admit `burst + limit`.
+    """
+
+    code = "tb"
+    lua = read_lua("token_bucket")
+    # used    tokens missing from the bucket
+    # credit  progress towards the next refill: it grows by `_speed` a microsecond, and each
+    #         `span` of it brings `_step` tokens back, so that no fraction is ever lost
+    # total   all that was ever charged, to tell how much came after a receipt
+    blank = (0, 0, 0)
+
+    burst: int
+    stepwise: bool
+    _speed: int
+    _step: int
+    _most: int  # the usage that takes a century to refill
+
+    def __init__(
+        self, limit: int, period: Duration, *, burst: int | None = None, stepwise: bool = False
+    ) -> None:
+        super().__init__(limit, period)
+        burst = limit if burst is None else whole("burst", burst, 1)
+        if not isinstance(stepwise, bool):
+            raise TypeError(f"stepwise must be True or False, not {stepwise!r}")
+        speed, step = (1, limit) if stepwise else (limit, 1)
+        most = min(MAX_USED, CENTURY * speed // self.span * step)
+        if burst > most:
+            raise ValueError(
+                f"burst must refill within 100 years, so be at most {most:,}, not {burst}"
+            )
+        self._set(burst=burst, capacity=burst, stepwise=stepwise)
+        self._set(_speed=speed, _step=step, _most=most)
+        if burst != limit:
+            self.options["burst"] = burst
+        if stepwise:
+            self.options["stepwise"] = True
+            self._set(shape=f"{self.shape}-step")
+
+    def check(self, state: State, now: int, cost: int, ahead: int) -> tuple[int, int]:
+        used, credit = self._refilled(state, now)
+        left = self.burst - used - ahead
+        if cost <= left:
+            return 0, left
+        wait = self._time_for(cost - left, credit)
+        # A state written under a higher rate lapses before this one would have refilled it.
+        return min(wait, CENTURY if ahead else state[1] - now), max(left, 0)
+
+    def charge(self, state: State, now: int, cost: int) -> tuple[State, int]:
+        used, credit = self._refilled(state, now)
+        used += cost
+        if used > self._most:
+            used = self._most
+        lapse = now + self._time_for(used, credit)
+        left = self.burst - used
+        return (now, lapse, state[2], used, credit, (state[5] + cost) % WRAP), max(left, 0)
+
+    def refund(self, state: State, now: int, cost: int) -> State:
+        used, credit = self._refilled(state, now)
+        return self._holding(state, now, used - cost, credit)
+
+    def settle(self, state: State, now: int, cost: int, receipt: State, held: int) -> State:
+        # The oldest usage refills first. So at least this much of the charge still counts: all
+        # but what has refilled since, and all the usage that later charges do not account for.
+        used, credit = self._refilled(state, now)
+        refill = (receipt[4] + (now - receipt[0]) * self._speed) // self.span * self._step
+        counts = max(held - refill, used - (state[5] - receipt[5]) % WRAP)
+        if counts <= 0:
+            return state
+        if cost >= counts and not self.stepwise:
+            credit = 0  # it was this charge's own token that was partly back
+        return self._holding(state, now, used - min(cost, counts), credit)
+
+    def arguments(self, now: int) -> list[int]:
+        return [self.burst, self.span, self._speed, self._step, self._most, int(self.stepwise)]
+
+    def _refilled(self, state: State, now: int) -> tuple[int, int]:
+        progress = state[4] + (now - state[0]) * self._speed
+        used = state[3] - progress // self.span * self._step
+        return (used, progress % self.span) if used > 0 else (0, 0)
+
+    def _time_for(self, tokens: int, credit: int) -> int:
+        return -((-tokens // self._step * self.span + credit) // self._speed)
+
+    def _holding(self, state: State, now: int, used: int, credit: int) -> State:
+        if used <= 0:
+            return now, now, state[2], 0, 0, state[5]
+        lapse = min(state[1], now + self._time_for(used, credit))
+        return now, lapse, state[2], used, credit, state[5]

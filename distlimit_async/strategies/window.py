@@ -1,0 +1,38 @@
+"""What fixed and calendar windows share: one count, forgotten when its window closes."""
+
+from abc import abstractmethod
+
+from distlimit_async.strategies.base import State, Strategy
+from distlimit_async.units import CENTURY, MAX_USED
+
+
+class Window(Strategy):
+    """A count that lapses all at once. Subclasses say when."""
+
+    blank = (0,)  # used
+
+    @abstractmethod
+    def _closes(self, now: int) -> int:
+        """When a window that is first charged at `now` closes."""
+
+    def check(self, state: State, now: int, cost: int, ahead: int) -> tuple[int, int]:
+        used = state[3]
+        left = self.limit - used - ahead
+        if cost <= left:
+            return 0, left
+        closes = state[1] if used else self._closes(now)
+        further = max(0, ahead + cost - max(self.limit - used, 0) - 1) // self.limit
+        return min(closes - now + further * self.span, CENTURY), max(left, 0)
+
+    def charge(self, state: State, now: int, cost: int) -> tuple[State, int]:
+        _, lapse, life, used = state
+        if not used:
+            lapse = self._closes(now)
+        used += cost
+        if used <= self.limit:
+            return (now, lapse, life, used), self.limit - used
+        return (now, lapse, life, min(used, MAX_USED)), 0
+
+    def refund(self, state: State, now: int, cost: int) -> State:
+        _, lapse, life, used = state
+        return (now, lapse, life, used - cost) if cost < used else (now, now, life, 0)

@@ -1,0 +1,43 @@
+"""For testing programs that use limiters."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from distlimit_async.backends.base import Backend
+from distlimit_async.backends.memory import MemoryBackend
+from distlimit_async.clock import ManualClock
+from distlimit_async.family import Family
+from distlimit_async.limiter import AsyncLimiter, every_limiter
+
+__all__ = ["ManualClock", "isolated"]
+
+
+@contextmanager
+def isolated(*limiters: AsyncLimiter, clock: ManualClock | None = None) -> Iterator[ManualClock]:
+    """Point limiters and their tiers at fresh memory backends, and yield the clock they run on.
+
+    With no argument it takes every limiter that exists. Those that shared a backend still share
+    one. On leaving, each has its own backend again.
+    """
+    for limiter in limiters:
+        if not isinstance(limiter, AsyncLimiter):
+            raise TypeError(f"isolated takes limiters, not {limiter!r}")
+    clock = ManualClock() if clock is None else clock
+    if not isinstance(clock, ManualClock):
+        raise TypeError(f"clock must be a ManualClock, not {clock!r}")
+    fresh: dict[Backend, Backend] = defaultdict(lambda: MemoryBackend(clock=clock))
+    families = {limiter._family for limiter in limiters or every_limiter}
+    stand_ins = {family: replace(family, backend=fresh[family.backend]) for family in families}
+    _move(stand_ins)
+    try:
+        yield clock
+    finally:
+        _move({stand_in: family for family, stand_in in stand_ins.items()})
+
+
+def _move(families: dict[Family, Family]) -> None:
+    for limiter in every_limiter:
+        if limiter._family in families:
+            limiter._join(families[limiter._family], limiter._policy)

@@ -1,0 +1,50 @@
+"""Amounts and durations: their ranges, and how they are read from arguments.
+
+Inside the package every time is a whole number of microseconds. The ranges keep each stored
+number below 2**53, where Lua's doubles are still exact.
+"""
+
+import math
+from datetime import timedelta
+
+Duration = float | timedelta
+
+MILLISECOND = 1_000
+SECOND = 1_000_000
+MINUTE = 60 * SECOND
+HOUR = 60 * MINUTE
+DAY = 24 * HOUR
+CENTURY = 36_525 * DAY  # the longest refill, debt or block
+FOREVER = 2 * CENTURY  # longer than any wait
+
+MAX_AMOUNT = 10**12  # of a limit, a burst or a cost
+MAX_USED = 10**15  # of a key's usage, debt included
+WRAP = 2**52  # running totals are kept modulo this
+
+_SUFFIXES = {"d": DAY, "h": HOUR, "m": MINUTE, "s": SECOND, "ms": MILLISECOND, "us": 1}
+
+
+def whole(what: str, value: object, least: int, most: int = MAX_AMOUNT) -> int:
+    """Return `value` if it is a whole number in range."""
+    if not isinstance(value, int) or isinstance(value, bool):
+        raise TypeError(f"{what} must be a whole number (an int), not {value!r}")
+    if not least <= value <= most:
+        raise ValueError(f"{what} must be from {least} to {most:,}, not {value!r}")
+    return int(value)
+
+
+def microseconds(what: str, value: object) -> int:
+    """Read seconds or a timedelta, from 0 up. Infinity, or anything as long, is `FOREVER`."""
+    if isinstance(value, timedelta):
+        value = value.total_seconds()
+    if not isinstance(value, int | float) or isinstance(value, bool):
+        raise TypeError(f"{what} must be a number of seconds or a timedelta, not {value!r}")
+    if not value >= 0:
+        raise ValueError(f"{what} must be 0 seconds or more, not {value!r}")
+    seconds = math.floor(min(value, FOREVER // SECOND))
+    return min(FOREVER, seconds * SECOND + round(min(value - seconds, 1) * SECOND))
+
+
+def spell(duration: int) -> str:
+    """Write a duration in its largest whole unit: `1m`, `90s`, `500ms`."""
+    return next(f"{duration // size}{s}" for s, size in _SUFFIXES.items() if duration % size == 0)
