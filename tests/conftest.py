@@ -6,11 +6,14 @@ import pytest
 from fakeredis import FakeAsyncRedis, FakeServer
 from hypothesis import HealthCheck, settings
 
-from distlimit_async import MemoryBackend, RedisBackend
+from distlimit_async import AsyncLimiter, MemoryBackend, RedisBackend
 from distlimit_async.testing import ManualClock
 from tests.support.servers import NoServer, Server, find_server
 
-START = 1_800_057_600  # 2027-01-16 00:00 UTC: a boundary of every window that divides a day.
+pytest.register_assert_rewrite("tests.support.timeline")
+from tests.support import timeline  # noqa: E402
+
+START = timeline.START
 
 _unhurried = settings(deadline=None, database=None, suppress_health_check=list(HealthCheck))
 settings.register_profile("quick", _unhurried, derandomize=True, max_examples=25)
@@ -83,3 +86,23 @@ async def backend(store, clock):
     else:
         async with RedisBackend(store, clock=clock, timeout=30) as backend:
             yield backend
+
+
+@pytest.fixture
+def make(backend):
+    """Builds limiters on `backend`, by default all of one name."""
+    return lambda limits, name="test", **options: AsyncLimiter(
+        limits, backend, name=name, **options
+    )
+
+
+@pytest.fixture
+def play(make, clock):
+    """Plays the rows of a timeline on a new limiter with these limits."""
+    return lambda limits, *rows: timeline.play(make(limits), clock, rows)
+
+
+@pytest.fixture(params=timeline.STRATEGIES)
+def strategy(request):
+    """Each kind of strategy in turn, with a limit of 10."""
+    return timeline.STRATEGIES[request.param]

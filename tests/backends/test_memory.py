@@ -1,0 +1,135 @@
+import asyncio
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import anyio
+import pytest
+
+from distlimit_async import AsyncLimiter, LeakyBucket, MemoryBackend, RateLimitExceeded
+from tests.support.timeline import admitted, denied, expect
+
+
+@pytest.fixture
+def backend(clock):
+    return MemoryBackend(clock=clock)
+
+
+@pytest.fixture
+def eager_thread_switches():
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    yield
+    sys.setswitchinterval(interval)
+
+
+@pytest.mark.parametrize("limits", ["2000/day", "2000/day; 5000/week"])
+def test_threads_admit_exactly_the_limit(eager_thread_switches, make, limits):
+    limiter, together = make(limits), threading.Barrier(4)
+
+    async def calls():
+        together.wait()
+        return [await limiter.try_acquire() for _ in range(750)]
+
+    with ThreadPoolExecutor(4) as pool:
+        results = pool.map(asyncio.run, [calls() for _ in range(4)])
+        left = [each.remaining for decisions in results for each in decisions if each]
+    assert sorted(left) == list(range(2000))
+
+
+@pytest.mark.parametrize(
+    ("library", "options"), [("asyncio", {}), ("asyncio", {"use_uvloop": True}), ("trio", {})]
+)
+def test_every_verb_works_on_each_event_loop(library, options):
+    limiter, paced = AsyncLimiter("5/hour"), AsyncLimiter(LeakyBucket(200, 1))
+
+    async def main():
+        async with limiter.throttle("k", cost=5) as permit:
+            await permit.settle(3)
+        await limiter.charge("k", cost=3)
+        await limiter.refund("k", cost=2)
+        assert await admitted(limiter, 3) == 1
+        await limiter.reset("k")
+        await limiter.block("k", 60)
+        with pytest.raises(RateLimitExceeded):
+            await limiter.acquire("k", max_wait=1)
+        await limiter.unblock("k")
+        for _ in range(3):
+            await paced.acquire()
+        return await limiter.peek("k")
+
+    assert anyio.run(main, backend=library, backend_options=options).remaining == 5
+
+
+async def test_nothing_runs_in_the_background(make):
+    before = asyncio.all_tasks(), set(threading.enumerate())
+    await admitted(make("5/s"), 10)
+    assert asyncio.all_tasks() <= before[0]
+    assert set(threading.enumerate()) <= before[1]
+
+
+async def test_calls_that_charge_nothing_store_nothing(make, backend, strategy):
+    limiter = make(strategy)
+    await limiter.peek("a")
+    await limiter.try_acquire("b", cost=0)
+    await limiter.refund("c", cost=1)
+    await limiter.reset("d")
+    await limiter.unblock("e")
+    assert len(backend) == 0
+
+
+async def test_ordinary_calls_sweep_out_expired_keys_and_keep_live_ones(make, backend, clock):
+    hourly, brief = make("1/hour"), make("1/s")
+    await hourly.try_acquire("drained")
+    for visitor in range(10_000):
+        await brief.try_acquire(str(visitor))
+    assert len(backend) == 10_001
+    clock.advance(100)
+    for _ in range(10_000):
+        clock.advance(0.01)
+        await brief.try_acquire("regular")
+    assert len(backend) == 2
+    expect(await hourly.try_acquire("drained"), denied(retry_after=3400))
+
+
+async def test_a_stream_of_one_off_keys_does_not_pile_up(make, backend, clock):
+    limiter = make("1/s")
+    for visitor in range(20_000):
+        clock.advance(0.01)
+        await limiter.try_acquire(str(visitor))
+        await limiter.block(f"banned {visitor}", 1)
+    assert 200 <= len(backend) < 2000
+
+
+async def test_past_max_keys_blocked_and_exhausted_keys_are_dropped_last(clock, caplog):
+    backend = MemoryBackend(max_keys=100, clock=clock)
+    limiter = AsyncLimiter("5/hour", backend, name="test")
+    await limiter.block("banned", 3600)
+    await limiter.try_acquire("exhausted", cost=5)
+    for visitor in range(2000):
+        await limiter.try_acquire(str(visitor))
+        assert len(backend) <= 100
+    expect(await limiter.peek("banned"), denied(blocked=True))
+    expect(await limiter.peek("exhausted"), denied())
+    assert [record.levelname for record in caplog.records] == ["WARNING"]
+    assert "max_keys" in caplog.text
+
+
+@pytest.mark.parametrize("max_keys", [1, 50])
+async def test_max_keys_holds_when_every_key_is_exhausted(clock, max_keys):
+    backend = MemoryBackend(max_keys=max_keys, clock=clock)
+    limiter = AsyncLimiter("1/hour", backend, name="test")
+    for visitor in range(300):
+        assert await admitted(limiter, 2, str(visitor)) == 1
+        assert len(backend) <= max_keys
+
+
+async def test_expired_keys_make_room_before_live_ones(clock, caplog):
+    backend = MemoryBackend(max_keys=100, clock=clock)
+    hourly, brief = (AsyncLimiter(rate, backend, name="test") for rate in ("5/hour", "1/s"))
+    await hourly.try_acquire("k")
+    for visitor in range(900):
+        clock.advance(2 if visitor % 90 == 0 else 0)
+        await brief.try_acquire(str(visitor))
+    assert (await hourly.peek("k")).remaining == 4
+    assert not caplog.records

@@ -1,0 +1,94 @@
+"""The strategies agree with the naive models. test_parity.py carries that over to Lua."""
+
+from random import Random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from distlimit_async import SlidingWindowLog
+from tests.properties.histories import (
+    KINDS,
+    YEAR,
+    Step,
+    each_kind,
+    history,
+    in_own_loop,
+    player_on,
+    randoms,
+)
+from tests.properties.model import SECOND, micros, model_of
+
+CALLS = ["try_acquire", "acquire", "peek"]
+WINDOWS = ["fixed", "first_call", "calendar", "log", "segments", "counter"]
+
+
+async def compare(player, strategy, steps):
+    """Take each step on the limiter and on the model, and compare what they say."""
+    model, totals = model_of(strategy), {}
+    for step in steps:
+        player.advance(step.gap)
+        now, cost = player.now, step.amount["a"]
+        wait = model.retry_after(now, cost) if step.verb in CALLS else 0
+        decision = await player.take(step)
+        if step.verb == "acquire" and not wait:
+            totals[id(decision)] = cost
+            model.charge(now, cost, id(decision))
+        elif step.verb in ("try_acquire", "charge") and not wait:
+            model.charge(now, cost)
+        elif step.verb == "refund":
+            model.refund(now, cost)
+        elif step.verb == "reset":
+            model = model_of(strategy)
+        elif step.verb == "settle" and player.permits:
+            owner = id(player.permit_for(step))
+            if (more := cost - totals[owner]) > 0:
+                model.charge(now, more, owner)
+            else:
+                model.refund(now, -more, owner)
+            totals[owner] = cost
+        if decision is None:
+            decision = await player.limiter.peek(step.key)
+            wait = model.retry_after(now, 1)
+        reset_after = model.reset_after(now)
+        if reset_after > 99 * YEAR:
+            return  # The models do not cap a debt.
+        assert (decision.allowed, micros(decision.retry_after)) == (not wait, wait), step
+        assert decision.remaining == model.remaining(now), step
+        assert micros(decision.reset_after) == reset_after, step
+
+
+@each_kind
+@given(data=st.data(), random=randoms)
+@in_own_loop
+async def test_calls_charges_and_refunds(kind, data, random):
+    limits = {"a": data.draw(KINDS[kind])}
+    steps = history(random, limits, [*CALLS, "charge", "refund"] * 4 + ["reset"])
+    async with player_on(None, limits) as player:
+        await compare(player, limits["a"], steps)
+
+
+@pytest.mark.parametrize("kind", WINDOWS)
+@given(data=st.data(), random=randoms)
+@in_own_loop
+async def test_settlements_in_any_order(kind, data, random):
+    limits = {"a": data.draw(KINDS[kind])}
+    steps = history(random, limits, ["acquire", "acquire", "settle", "settle", "charge", "peek"])
+    async with player_on(None, limits) as player:
+        await compare(player, limits["a"], steps)
+
+
+@pytest.mark.parametrize("segments", [None, 500])
+async def test_a_long_log_with_old_entries_settled(store, segments):
+    def steps(random):
+        for index in range(700):
+            verb = "acquire" if index < 300 else random.choice(["acquire", "settle", "peek"])
+            cost = random.randint(0, 10**6 if verb == "peek" else 4000)
+            gap = 400 * SECOND if index in (500, 650) else random.choice([0, SECOND, 2 * SECOND])
+            yield Step(gap, verb, "k", {"a": cost}, random.randint(1, 300))
+        for _ in range(10):
+            yield Step(SECOND, "refund", "k", {"a": random.randint(1, 20_000)}, 0)
+
+    log = SlidingWindowLog(10**6, 600, segments=segments)
+    async with player_on(store, {"a": log}) as player:
+        await compare(player, log, steps(Random(1)))

@@ -1,0 +1,53 @@
+"""Python and Lua give the same decisions, field for field."""
+
+import asyncio
+import itertools
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.properties.histories import KINDS, history, in_own_loop, limits_of, player_on, randoms
+
+FIELDS = ["allowed", "remaining", "capacity", "retry_after", "reset_after", "limit_name", "blocked"]
+VERBS = [
+    *["try_acquire", "acquire", "acquire", "settle", "settle"] * 3,
+    *["charge", "refund", "refund", "peek", "reset", "block", "unblock"],
+]
+every_kind = pytest.mark.parametrize("kind", [*KINDS, "several"])
+
+
+def fields(decision):
+    if decision is None:
+        return None
+    return {name: getattr(decision, name) for name in FIELDS} | dict(decision.limits)
+
+
+@every_kind
+@given(data=st.data(), random=randoms)
+@in_own_loop
+async def test_one_call_at_a_time(redis_url, kind, data, random):
+    limits = data.draw(limits_of(kind))
+    async with player_on(None, limits) as python, player_on(redis_url, limits) as lua:
+        for step in history(random, limits, [*VERBS, "update"], keys="kkkj", huge=True):
+            python.advance(step.gap)
+            lua.advance(step.gap)
+            assert fields(await lua.take(step)) == fields(await python.take(step)), step
+            after = [fields(await each.limiter.peek(step.key)) for each in (lua, python)]
+            assert after[0] == after[1], step
+
+
+@every_kind
+@given(data=st.data(), random=randoms)
+@in_own_loop
+async def test_in_batches(redis_url, kind, data, random):
+    limits = data.draw(limits_of(kind))
+    steps = history(random, limits, VERBS, length=80, keys="kkkj", huge=True)
+    async with player_on(None, limits) as python, player_on(redis_url, limits) as lua:
+        while batch := list(itertools.islice(steps, random.randint(2, 12))):
+            batch.sort(key=lambda step: step.verb == "acquire")  # Settle only permits in hand.
+            python.advance(batch[0].gap)
+            lua.advance(batch[0].gap)
+            expected = [fields(await python.take(step)) for step in batch]
+            results = await asyncio.gather(*map(lua.take, batch))
+            assert list(map(fields, results)) == expected, batch

@@ -1,0 +1,94 @@
+"""The helpers for users' own tests."""
+
+import math
+from datetime import timedelta
+
+import pytest
+
+from distlimit_async import AsyncLimiter, RedisBackend
+from distlimit_async.testing import ManualClock, isolated
+from tests.support.timeline import admitted, remaining
+
+
+@pytest.fixture
+def production(tmp_path):
+    """An application's limiter, on a Redis that the tests cannot reach."""
+    return AsyncLimiter("2/hour", RedisBackend(f"unix://{tmp_path}/absent"), name="app")
+
+
+def test_a_manual_clock_moves_only_when_told():
+    clock = ManualClock(1000)
+    assert clock() == 1000
+    clock.advance(timedelta(minutes=1))
+    clock.advance(-0.5)
+    assert clock() == 1059.5
+
+
+def test_small_advances_do_not_drift():
+    clock = ManualClock(1_800_000_000)
+    for _ in range(1000):
+        clock.advance(0.001)
+    assert clock() == 1_800_000_001
+
+
+@pytest.mark.parametrize("seconds", [math.nan, math.inf, "1", None])
+def test_a_bad_advance_is_refused(seconds):
+    clock = ManualClock(1000)
+    with pytest.raises((TypeError, ValueError), match=repr(seconds)):
+        clock.advance(seconds)
+    assert clock() == 1000
+
+
+async def test_an_isolated_limiter_counts_in_memory_on_a_manual_clock(production):
+    @production.throttle("k")
+    async def work():
+        pass
+
+    with isolated(production) as clock:
+        await work()
+        assert await admitted(production, 3) == 1
+        clock.advance(3600)
+        assert await admitted(production, 3) == 2
+    with isolated(production):
+        assert await admitted(production, 3) == 2
+
+
+async def test_the_backend_and_its_counts_come_back_even_after_an_error():
+    limiter = AsyncLimiter("5/hour")
+    backend = limiter.backend
+    await limiter.try_acquire("k")
+    with pytest.raises(ZeroDivisionError), isolated(limiter):
+        await limiter.try_acquire("k", cost=5)
+        raise ZeroDivisionError
+    assert limiter.backend is backend
+    assert await remaining(limiter) == {"1h": 4}
+
+
+async def test_only_the_limiters_given_are_isolated(production, clock):
+    other = AsyncLimiter("1/hour")
+    await other.try_acquire()
+    with isolated(production, clock=clock) as given:
+        assert given is clock
+        assert not await other.try_acquire()
+
+
+async def test_all_limiters_are_isolated_and_share_as_they_did(production):
+    twin = AsyncLimiter("2/hour", production.backend, name="app")
+    local = [AsyncLimiter("2/hour", name="app") for _ in range(2)]
+    with isolated():
+        assert [await admitted(each, 3) for each in (production, twin, *local)] == [2, 0, 2, 2]
+
+
+async def test_tiers_of_an_isolated_limiter_are_isolated_with_it(production):
+    with isolated(production):
+        await admitted(production, 2)
+        paid = production.with_limits("5/hour")
+        assert await admitted(paid, 5) == 3
+
+
+async def test_isolation_nests(production):
+    with isolated(production):
+        await production.try_acquire("k")
+        with isolated():
+            assert await admitted(production, 3) == 2
+        assert await admitted(production, 3) == 1
