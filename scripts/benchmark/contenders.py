@@ -1,0 +1,192 @@
+"""Each library behind one small interface, at its best settings.
+
+Libraries are imported where they are used, because no environment has them all.
+"""
+
+import asyncio
+import functools
+from collections.abc import Awaitable, Callable
+from datetime import timedelta
+from functools import partial
+from operator import attrgetter, not_
+from typing import Any, NamedTuple
+
+ALGORITHMS = {
+    "token": "TokenBucket",
+    "leaky": "LeakyBucket",
+    "fixed": "FixedWindow",
+    "counter": "SlidingWindowCounter",
+    "log": "SlidingWindowLog",
+}
+CONNECTIONS = 1_000  # more than any case has tasks, so that no peer waits for its pool
+
+
+class Rule(NamedTuple):
+    algorithm: str
+    limit: int
+    period: int
+    burst: int | None = None
+
+    @property
+    def capacity(self) -> int:
+        """A peer paces like a leaky bucket when its token bucket holds one token."""
+        return 1 if self.algorithm == "leaky" else self.burst or self.limit
+
+    def strategy(self) -> Any:
+        import distlimit_async
+
+        kind = getattr(distlimit_async, ALGORITHMS[self.algorithm])
+        return kind(self.limit, self.period, **({"burst": self.burst} if self.burst else {}))
+
+
+class Calls(NamedTuple):
+    """`denied(await decide(key))` asks without waiting; `await wait(key, cost)` waits."""
+
+    decide: Callable[[str], Awaitable[Any]]
+    denied: Callable[[Any], bool] = not_
+    wait: Callable[[str, int], Awaitable[Any]] | None = None
+
+
+class Contender(NamedTuple):
+    """`await build(rule, url)` gives its calls, which are in process if there is no URL."""
+
+    name: str
+    build: Callable[..., Awaitable[Calls]]
+    peer: bool = True
+
+    def using(self, **options: Any) -> "Contender":
+        return self._replace(build=partial(self.build, **options))
+
+
+def our_limiter(limits: Any, url: str | None, **options: Any) -> Any:
+    from distlimit_async import AsyncLimiter, MemoryBackend, RedisBackend
+
+    backend = RedisBackend(url, **options) if url else MemoryBackend(**options)
+    return AsyncLimiter(limits, backend, name="api")
+
+
+async def ours(rule: Rule, url: str | None, *, fields: bool = False) -> Calls:
+    def read(decision: Any) -> bool:
+        _ = decision.remaining, decision.reset_after
+        return not decision
+
+    limiter = our_limiter(rule.strategy(), url)
+    return Calls(
+        limiter.try_acquire,
+        read if fields else not_,
+        lambda key, cost: limiter.acquire(key, cost=cost),
+    )
+
+
+def awaitable(function: Callable[[str], Any]) -> Callable[[str], Awaitable[Any]]:
+    async def call(key: str) -> Any:
+        return function(key)
+
+    return call
+
+
+async def limits(rule: Rule, url: str | None, *, sync: bool = False) -> Calls:
+    from limits import RateLimitItemPerSecond, aio, storage, strategies
+
+    options = {"implementation": "redispy", "max_connections": CONNECTIONS} if url else {}
+    scheme = "" if sync else "async+"
+    store = storage.storage_from_string(scheme + (url or "memory://"), **options)
+    name = {"fixed": "fixed-window", "counter": "sliding-window-counter", "log": "moving-window"}
+    limiter = (strategies if sync else aio.strategies).STRATEGIES[name[rule.algorithm]](store)
+    hit = partial(limiter.hit, RateLimitItemPerSecond(rule.limit, rule.period))
+    return Calls(awaitable(hit) if sync else hit)
+
+
+async def throttled(
+    rule: Rule, url: str | None, *, using: str, sync: bool = False, fields: bool = False
+) -> Calls:
+    import throttled.asyncio
+
+    def read(result: Any) -> bool:
+        state = result.state
+        _ = state.remaining, state.reset_after
+        return result.limited
+
+    async def wait(key: str, cost: int) -> None:
+        while (await limiter.limit(key, cost, timeout=3600)).limited:
+            pass
+
+    api = throttled if sync else throttled.asyncio
+    if url:
+        store = api.RedisStore(url, {"CONNECTION_POOL_KWARGS": {"max_connections": CONNECTIONS}})
+    else:
+        store = api.MemoryStore(options={"MAX_SIZE": 10_000_000})
+    quota = api.per_duration(timedelta(seconds=rule.period), rule.limit, rule.capacity)
+    limiter = api.Throttled(using=using, quota=quota, store=store)
+    decide = awaitable(limiter.limit) if sync else limiter.limit
+    return Calls(decide, read if fields else attrgetter("limited"), wait)
+
+
+async def pyrate(rule: Rule, url: str | None, *, sync: bool = False) -> Calls:
+    import pyrate_limiter as lib
+    from pyrate_limiter.buckets.redis_bucket import LuaScript
+    from redis.asyncio import Redis
+
+    rates = [lib.Rate(rule.limit, rule.period * 1000, rule.capacity)]
+    kinds = {"fixed": lib.FixedWindow, "log": lib.SlidingWindowLog}
+    algorithm = kinds.get(rule.algorithm, lib.TokenBucket)()
+    clock = lib.WallClock() if url else lib.MonotonicClock()
+    if url:
+        client = Redis.from_url(url, max_connections=CONNECTIONS)
+        script = await client.script_load(LuaScript.PUT_ITEM)
+
+    @functools.cache
+    def bucket(key: str) -> Any:
+        if rule.algorithm not in kinds:
+            return lib.StateBucket(rates, algorithm, url and lib.RedisStateStore(client, key))
+        if url:
+            return lib.RedisBucket(rates, client, key, script, algorithm)
+        return lib.InMemoryBucket(rates, algorithm)
+
+    class BucketForEachKey(lib.BucketFactory):
+        def wrap_item(self, name: str, weight: int = 1) -> Any:
+            return lib.RateItem(name, clock.now(), weight)
+
+        def get(self, item: Any) -> Any:
+            return bucket(item.name)
+
+    limiter = lib.Limiter(BucketForEachKey(), buffer_ms=0)
+    # On Redis, try_acquire gives an awaitable and skips the one lock of try_acquire_async.
+    decide = partial(
+        limiter.try_acquire if url or sync else limiter.try_acquire_async, blocking=False
+    )
+    return Calls(awaitable(decide) if sync else decide, not_, limiter.try_acquire_async)
+
+
+async def floor(rule: Rule, url: str | None) -> Calls:
+    """No limiter at all: each turn of the loop hands every caller its future back."""
+    loop = asyncio.get_running_loop()
+    pending: list[asyncio.Future[bool]] = []
+
+    def answer() -> None:
+        for future in pending:
+            future.set_result(True)
+        pending.clear()
+
+    async def decide(key: str) -> bool:
+        if not pending:
+            loop.call_soon(answer)
+        pending.append(future := loop.create_future())
+        return await future
+
+    return Calls(decide)
+
+
+OURS = Contender("distlimit_async", ours, peer=False)
+FLOOR = Contender("floor", floor, peer=False)
+LIMITS = Contender("limits", limits)
+PYRATE = Contender("pyrate-limiter", pyrate)
+THROTTLED = Contender("throttled-py", throttled)
+GCRA = Contender("throttled-py GCRA", throttled).using(using="gcra")
+PEERS = {
+    "token": [THROTTLED.using(using="token_bucket"), GCRA, PYRATE],
+    "leaky": [GCRA, PYRATE],
+    "fixed": [LIMITS, THROTTLED.using(using="fixed_window"), PYRATE],
+    "counter": [LIMITS, THROTTLED.using(using="sliding_window")],
+    "log": [LIMITS, PYRATE],
+}

@@ -1,0 +1,103 @@
+"""Processes full of callers who wait, and the instants at which they were let through."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, NamedTuple
+
+from redis import Redis
+
+from .contenders import Contender, Rule, our_limiter
+from .worker import Worker
+
+Ask = Callable[[], Awaitable[Any]]
+
+
+class Callers(NamedTuple):
+    """One process whose tasks all ask for one key, again and again."""
+
+    contender: Contender
+    rule: Rule
+    tasks: int
+    cost: int = 1
+    joins: float = 0  # seconds after the start
+    polls: bool = False  # ask every millisecond instead of waiting
+
+    @property
+    def peer(self) -> bool:
+        return self.contender.peer
+
+    async def prepare(self, url: str) -> list[Ask]:
+        decide, denied, wait = await self.contender.build(self.rule, url)
+        await decide("warm-up")
+
+        async def poll(key: str, cost: int) -> None:
+            while denied(await decide(key)):
+                await asyncio.sleep(0.001)
+
+        return [partial(poll if self.polls else wait, "key", self.cost)] * self.tasks
+
+
+class Users(NamedTuple):
+    """One process with a task for each user, who has a limit and also shares one with all."""
+
+    shared: Rule
+    names: range
+    greedy: bool = False  # add a user whose every call empties their own slow bucket
+    joins: float = 0
+    peer: bool = False
+
+    async def prepare(self, url: str) -> list[Ask]:
+        own = Rule("token", 100, 10)
+        limiter = our_limiter({"shared": self.shared.strategy(), "user": own.strategy()}, url)
+        await limiter.try_acquire("warm-up")
+        costs = {f"greedy:{self.names[0]}": own.limit} if self.greedy else {}
+        costs |= {f"user:{name}": 1 for name in self.names}
+        return [
+            partial(limiter.acquire, {"shared": "all", "user": user}, cost={"user": cost})
+            for user, cost in costs.items()
+        ]
+
+
+async def crowd(who: Callers | Users, url: str) -> AsyncIterator[list[float] | None]:
+    """A job: connect; then, given a start and a length, yield when each call was admitted."""
+    asks = await who.prepare(url)
+    start, seconds = yield None
+    admitted = []
+
+    async def caller(ask: Ask) -> None:
+        while True:
+            await ask()
+            admitted.append(time.time() - start)
+
+    await asyncio.sleep(start + who.joins - time.time())
+    await run_until(start + seconds, map(caller, asks))
+    yield [instant for instant in admitted if instant < seconds]
+
+
+async def run_until(end: float, callers: Iterable[Coroutine[Any, Any, None]]) -> None:
+    """Raise any caller's error. The rest are left waiting, and end with their process."""
+    done, _ = await asyncio.wait(map(asyncio.create_task, callers), timeout=end - time.time())
+    for task in done:
+        task.result()
+
+
+def run(
+    processes: Sequence[Callers | Users], url: str, seconds: float, *, kill_at: float | None = None
+) -> list[list[float]]:
+    """Each process's admissions, in seconds from the start. `kill_at` kills the last process."""
+    with Redis.from_url(url) as client, ExitStack() as stack:
+        workers = [stack.enter_context(Worker(crowd, w, url, peer=w.peer)) for w in processes]
+        for worker in workers:
+            worker.step()
+        client.flushall()
+        client.config_resetstat()
+        start = time.time() + 0.1
+        for worker in workers:
+            worker.send((start, seconds))
+        if kill_at:
+            time.sleep(start + kill_at - time.time())
+            workers.pop().kill()
+        return [worker.receive() for worker in workers]

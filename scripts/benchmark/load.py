@@ -1,0 +1,70 @@
+"""The loops that call a limiter, as they run inside a worker."""
+
+import asyncio
+import itertools
+from array import array
+from collections.abc import AsyncIterator, Iterable, Iterator
+from time import perf_counter
+from typing import Any, NamedTuple
+
+from .contenders import Calls, Contender, Rule
+
+CHUNK = 50  # calls between two looks at the clock
+
+
+class Count(NamedTuple):
+    calls: int
+    denied: int
+    seconds: float
+
+
+def user_keys(numbers: Iterable[int]) -> Iterator[str]:
+    return map("user:{}".format, numbers)
+
+
+async def count(calls: Calls, keys: Iterator[str], tasks: int) -> Count:
+    """Have `tasks` tasks ask about the next key until there is none, and check each answer."""
+    decide, denied, _ = calls
+    answers = [0, 0]
+
+    async def caller() -> None:
+        for key in keys:
+            answers[denied(await decide(key))] += 1
+
+    start = perf_counter()
+    await asyncio.gather(*(caller() for _ in range(tasks)))
+    return Count(sum(answers), answers[True], perf_counter() - start)
+
+
+async def durations(calls: Calls, keys: Iterator[str], tasks: int) -> "array[float]":
+    """The same, but time every call."""
+    decide, denied, _ = calls
+    seconds = array("d")
+
+    async def caller() -> None:
+        for key in keys:
+            start = perf_counter()
+            denied(await decide(key))
+            seconds.append(perf_counter() - start)
+
+    await asyncio.gather(*(caller() for _ in range(tasks)))
+    return seconds
+
+
+async def turns(
+    contender: Contender, rule: Rule, url: str | None, keys: int, tasks: int
+) -> AsyncIterator[Any]:
+    """A job: connect and touch every key, then run each `(loop, seconds)` that is sent."""
+    calls = await contender.build(rule, url)
+    names = list(user_keys(n % keys for n in range(max(keys, 2 * tasks, CHUNK))))
+    chunks = itertools.cycle([names[n : n + CHUNK] for n in range(0, len(names), CHUNK)])
+
+    def until(deadline: float) -> Iterator[list[str]]:
+        while perf_counter() < deadline:
+            yield next(chunks)
+
+    result: Any = await count(calls, iter(names), tasks)
+    while True:
+        loop, seconds = yield result
+        stream = itertools.chain.from_iterable(until(perf_counter() + seconds))
+        result = await loop(calls, stream, tasks)

@@ -1,0 +1,63 @@
+"""Bytes for each key and for each log entry, in Redis and in process."""
+
+import gc
+import time
+import tracemalloc
+from collections.abc import AsyncIterator, Iterator
+
+from redis import Redis
+
+from . import load
+from .contenders import ALGORITHMS, OURS, PEERS, Contender, Rule
+from .race import Options
+from .report import table, verdict
+from .worker import Worker
+
+CALLS = 10_000
+
+
+async def fill(contender: Contender, rule: Rule, url: str | None, keys: int) -> AsyncIterator[int]:
+    """A job: make the calls, and in process yield the bytes that they left behind."""
+    calls = await contender.build(rule, url)
+    if not url:
+        await calls.decide("warm-up")
+        tracemalloc.start()
+    names = load.user_keys(10_000 + n % keys for n in range(CALLS))
+    # With one task for a key, no two entries of its log share an instant.
+    if denied := (await load.count(calls, names, min(keys, 16) if url else 1)).denied:
+        raise RuntimeError(f"{contender.name} denied {denied} calls under {rule}")
+    gc.collect()
+    yield tracemalloc.get_traced_memory()[0]
+
+
+def bytes_a_call(contender: Contender, rule: Rule, url: str | None, keys: int) -> float:
+    with Worker(fill, contender, rule, url, keys, peer=contender.peer) as worker:
+        in_process = worker.step()
+    return (flush(url) if url else in_process) / CALLS
+
+
+def flush(url: str) -> int:
+    """Empty the server, and say how many bytes that freed."""
+    time.sleep(0.25)  # for it to finish rehashing and drop closed connections
+    with Redis.from_url(url) as client, client.pipeline() as steps:
+        before, _, after = steps.info("memory").flushall().info("memory").execute()
+    return int(before["used_memory"] - after["used_memory"])
+
+
+def memory(url: str, options: Options) -> Iterator[str]:
+    def row(what: str, rule: Rule, store: str | None, keys: int, goal: int | None) -> list[str]:
+        contenders = options.entrants([OURS, *PEERS[rule.algorithm]])
+        ours, *sizes = (bytes_a_call(each, rule, store, keys) for each in contenders)
+        peers = (f"{p.name} {size:,.0f}" for p, size in zip(contenders[1:], sizes, strict=True))
+        outcome = verdict(f"at most {goal}", ours <= goal) if goal else ""
+        return [what, "Redis" if store else "process", f"{ours:,.0f}", ", ".join(peers), outcome]
+
+    flush(url)
+    rows = []
+    for store, key_goal, entry_goal in (url, 190, 30), (None, 300, None):
+        for algorithm in options.algorithms:
+            rule = Rule(algorithm, 100, 3_600)
+            rows.append(row(f"{ALGORITHMS[algorithm]} key", rule, store, CALLS, key_goal))
+        if "log" in options.algorithms:
+            rows.append(row("Log entry", Rule("log", CALLS, 3_600), store, 10, entry_goal))
+    yield table(["What", "Where", "Bytes", "Peers' bytes", "Goal"], rows)

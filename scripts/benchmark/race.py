@@ -1,0 +1,107 @@
+"""Contenders take turns at one load, each in its own process, and get their medians."""
+
+import math
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from statistics import median, quantiles
+from typing import NamedTuple
+
+from redis import Redis
+
+from . import load
+from .contenders import ALGORITHMS, Contender, Rule
+from .worker import Worker
+
+
+class Options(NamedTuple):
+    rounds: int = 5
+    seconds: float = 0.25
+    algorithms: Sequence[str] = tuple(ALGORITHMS)
+    cases: Sequence[str] = ()  # all, if empty
+    alone: bool = False  # leave the peers out
+    pictures: Path | None = None  # where to draw them
+
+    def entrants(self, contenders: Sequence[Contender]) -> list[Contender]:
+        return [each for each in contenders if not (self.alone and each.peer)]
+
+
+class Result(NamedTuple):
+    name: str
+    rate: float  # decisions a second
+    cpu: float  # seconds of Redis CPU for each decision
+    admitted: float  # as a share of the calls
+    p50: float = math.nan
+    p99: float = math.nan
+
+
+def roomy(algorithm: str, options: Options) -> Rule:
+    """A limit that admits every call of a race, and keeps each key's usage until its next call."""
+    room = 1_000_000 * math.ceil((options.rounds + 2) * options.seconds / 2)
+    if algorithm == "token":
+        return Rule(algorithm, 1_000, 3_600, burst=room)
+    if algorithm == "leaky":  # it admits only when the last call has left nothing behind
+        return Rule(algorithm, 10_000, 1)
+    return Rule(algorithm, room, 3_600)
+
+
+def race(
+    contenders: Sequence[Contender],
+    rule: Rule,
+    options: Options,
+    *,
+    url: str | None = None,
+    servers: Sequence[str] = (),
+    tasks: int = 1,
+    keys: int = 1_000,
+    admits: bool = True,
+    latency: bool = False,
+) -> list[Result]:
+    """Race through `url`, or in process. `servers` are the URLs behind it, if it isn't one.
+
+    With `admits`, a contender that denies over 1% of the calls stops the benchmark. With
+    `latency`, the first contender and the fastest other have a last turn with each call timed.
+    """
+    contenders = options.entrants(contenders)
+    with ExitStack() as stack:
+        nodes = [stack.enter_context(Redis.from_url(u)) for u in servers or filter(None, [url])]
+        for node in nodes:
+            node.flushall()
+        workers = [
+            stack.enter_context(Worker(load.turns, each, rule, url, keys, tasks, peer=each.peer))
+            for each in contenders
+        ]
+        for worker in workers:
+            worker.step()
+        rounds = [
+            [turn(worker, nodes, options.seconds) for worker in workers]
+            for _ in range(options.rounds)
+        ]
+        results = [
+            Result(contender.name, *map(median, zip(*turns, strict=True)))
+            for contender, *turns in zip(contenders, *rounds, strict=True)
+        ]
+        for result in results:
+            if admits and result.admitted < 0.99:
+                raise RuntimeError(f"{result.name} admitted {result.admitted:.0%} under {rule}")
+        if latency:
+            for n in {0, results.index(rival(results))}:
+                cuts = quantiles(workers[n].step((load.durations, 2 * options.seconds)), n=100)
+                results[n] = results[n]._replace(p50=cuts[49], p99=cuts[98])
+        return results
+
+
+def turn(worker: Worker, nodes: Sequence[Redis], seconds: float) -> tuple[float, float, float]:
+    before = cpu_seconds(nodes)
+    calls, denied, elapsed = worker.step((load.count, seconds))
+    return calls / elapsed, (cpu_seconds(nodes) - before) / calls, 1 - denied / calls
+
+
+def cpu_seconds(nodes: Sequence[Redis]) -> float:
+    infos = [node.info("cpu") for node in nodes]
+    return sum(info["used_cpu_sys"] + info["used_cpu_user"] for info in infos)
+
+
+def rival(results: Sequence[Result]) -> Result:
+    """The fastest after the first, who is its own rival if it ran alone."""
+    return max(results[1:] or results, key=lambda result: result.rate)

@@ -1,0 +1,141 @@
+"""Decisions a second against the peers: on one Redis, in process, over a delay, on Cluster."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from tests.support.proxy import Proxy
+from tests.support.servers import Cluster
+
+from . import pictures
+from .contenders import ALGORITHMS, FLOOR, LIMITS, OURS, PEERS, Contender, Rule
+from .race import Options, Result, race, rival, roomy
+from .report import micros, table, times
+
+
+class Case(NamedTuple):
+    title: str
+    goals: dict[str, float | None]  # for each algorithm that runs it
+    tasks: int = 1
+    keys: int = 1_000
+    redis: bool = True
+    flood: bool = False
+    fields: bool = False
+
+
+def goals(most: float, **others: float | None) -> dict[str, float | None]:
+    return dict.fromkeys(ALGORITHMS, most) | others
+
+
+TOKEN: dict[str, float | None] = {"token": None}
+CASES = {
+    "1": Case("Redis, 1 task", goals(1.3)),
+    "64": Case("Redis, 64 tasks", goals(10, log=6), tasks=64),
+    "256": Case("Redis, 256 tasks", goals(12, log=None), tasks=256),
+    "hot": Case("Redis, 256 tasks, one key", goals(12, log=None), tasks=256, keys=1),
+    "process": Case("In process", goals(2, token=2.5), redis=False),
+    "flood": Case("Redis, 64 tasks, all denied", TOKEN, tasks=64, keys=1, flood=True),
+    "fields": Case("Redis, 64 tasks, fields read", TOKEN, tasks=64, fields=True),
+    "process-fields": Case("In process, fields read", TOKEN, redis=False, fields=True),
+}
+RATES = ["Decisions/s", "Fastest peer", "Its decisions/s", "Ratio", "Goal"]
+
+
+def rates(results: list[Result], goal: float | None = None) -> list[str]:
+    us, peer = results[0], rival(results)
+    if peer is us:
+        return [f"{us.rate:,.0f}", "", "", "", ""]
+    return [f"{us.rate:,.0f}", peer.name, f"{peer.rate:,.0f}", *times(us.rate / peer.rate, goal)]
+
+
+def costs(results: list[Result], cpu_goal: float | None) -> list[str]:
+    us, peer = results[0], rival(results)
+    cells = [f"{micros(us.p50)} / {micros(peer.p50)}", f"{micros(us.p99)} / {micros(peer.p99)}"]
+    if not us.cpu:
+        return [*cells, "", "", ""]
+    cpu = f"{micros(us.cpu)} / {micros(peer.cpu)}"
+    return [*cells, cpu, *times(peer.cpu / us.cpu, None if peer is us else cpu_goal)]
+
+
+def lineup(case: Case, algorithm: str) -> list[Contender]:
+    peers = PEERS[algorithm]
+    if case.fields:  # the other peers answer with a bare bool
+        peers = [peer for peer in peers if peer.name.startswith("throttled")]
+    if not case.redis:
+        peers = peers + [p.using(sync=True)._replace(name=f"{p.name} (sync)") for p in peers]
+    return [each.using(fields=True) if case.fields else each for each in (OURS, *peers)]
+
+
+def run_case(case: Case, algorithm: str, url: str, options: Options) -> list[Result]:
+    return race(
+        lineup(case, algorithm),
+        Rule(algorithm, 10, 3_600) if case.flood else roomy(algorithm, options),
+        options,
+        url=url if case.redis else None,
+        tasks=case.tasks,
+        keys=case.keys,
+        admits=not (case.flood or (algorithm == "leaky" and case.keys == 1)),
+        latency=True,
+    )
+
+
+def speed(url: str, options: Options) -> Iterator[str]:
+    races: dict[Any, list[Result]] = {}
+    rate_rows, cost_rows = [], []
+    for name in options.cases or CASES:
+        case = CASES[name]
+        for algorithm in (each for each in options.algorithms if each in case.goals):
+            results = races[name, algorithm] = run_case(case, algorithm, url, options)
+            labels = [case.title, ALGORITHMS[algorithm]]
+            rate_rows.append(labels + rates(results, case.goals[algorithm]))
+            cost_rows.append(labels + costs(results, 3 if name == "64" else None))
+    yield table(["Case", "Algorithm", *RATES], rate_rows)
+    yield "In microseconds, this library / the fastest peer:"
+    head = ["Case", "Algorithm", "p50", "p99", "Redis CPU a decision", "Less CPU", "Goal"]
+    yield table(head, cost_rows)
+    if options.pictures:
+        panels = {
+            CASES[name].title: {ALGORITHMS[a]: races[name, a] for a in options.algorithms}
+            for name in ("64", "process")
+        }
+        pictures.speed(panels, options.pictures / "speed.png")
+
+
+def floor(url: str, options: Options) -> Iterator[str]:
+    rows = []
+    for tasks in 64, 256:
+        contenders = [FLOOR, OURS, *PEERS["token"]]
+        empty, *results = race(contenders, roomy("token", options), options, url=url, tasks=tasks)
+        us, peer = results[0].rate, rival(results).rate
+        cells = [f"{rate:,.0f}" for rate in (tasks, empty.rate, us, peer)]
+        rows.append([*cells, f"{empty.rate / peer:.1f}x", f"{us / empty.rate:.0%}"])
+    head = ["Tasks", "Floor, calls/s", "This library", "Fastest peer", "Floor to peer"]
+    yield table([*head, "Share of the floor reached"], rows)
+
+
+def delay(url: str, options: Options) -> Iterator[str]:
+    rows = []
+    with Proxy(int(url.rpartition(":")[2]), delay=0.001) as proxy:
+        for tasks in 1, 64, 256:
+            results = race(
+                [OURS, *PEERS["token"]],
+                roomy("token", options),
+                options,
+                url=proxy.url,
+                servers=[url],
+                tasks=tasks,
+                keys=min(1_000, 100 * tasks),
+                latency=True,
+            )
+            rows.append([str(tasks), *rates(results)[:-1], *costs(results, None)[:2]])
+    yield table(["Tasks", *RATES[:-1], "p50 µs, ours / peer", "p99 µs, ours / peer"], rows)
+
+
+def cluster(url: str, options: Options) -> Iterator[str]:
+    rows = []
+    with Cluster(nodes=3) as nodes:
+        servers = [server.url for server in nodes.servers]
+        for algorithm in (each for each in options.algorithms if LIMITS in PEERS[each]):
+            rule = roomy(algorithm, options)
+            results = race([OURS, LIMITS], rule, options, url=nodes.url, servers=servers, tasks=64)
+            rows.append([ALGORITHMS[algorithm], *rates(results, 4)])
+    yield table(["Algorithm", "Decisions/s", "Peer", *RATES[2:]], rows)
