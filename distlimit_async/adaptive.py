@@ -1,0 +1,100 @@
+"""Costs that follow load: slow endpoints cost more than quick ones."""
+
+from __future__ import annotations
+
+import copy
+import math
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+from datetime import timedelta
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .limiter import AsyncLimiter
+
+
+class AdaptiveCost:
+    """A cost of one for each `unit` of time that an endpoint has lately taken.
+
+    Pass it as the `cost` of `throttle`, the ASGI middleware or the FastAPI dependency, which
+    time the calls. It keeps an exponentially weighted moving average for each endpoint, in this
+    process. An endpoint that it has not seen costs 1.
+
+    Args:
+        unit: The time that a cost of 1 pays for.
+        smoothing: The weight of the newest call in the average, above 0 and up to 1.
+        limit_name: The one limit that is charged by time, while the others count calls. Left
+            out, every limit is charged by time.
+        max_endpoints: The size of the table. The endpoint timed longest ago makes room.
+        clock: What the calls are timed with.
+    """
+
+    def __init__(
+        self,
+        unit: float | timedelta = 0.01,
+        *,
+        smoothing: float = 0.2,
+        limit_name: str | None = None,
+        max_endpoints: int = 1000,
+        clock: Callable[[], float] = time.perf_counter,
+    ) -> None:
+        self._unit = unit.total_seconds() if isinstance(unit, timedelta) else unit
+        if not 0 < self._unit < math.inf:
+            raise ValueError(f"unit must be a finite time above 0, not {unit!r}")
+        if not 0 < smoothing <= 1:
+            raise ValueError(f"smoothing must be above 0 and at most 1, not {smoothing!r}")
+        if max_endpoints < 1:
+            raise ValueError(f"max_endpoints must be at least 1, not {max_endpoints!r}")
+        self.clock = clock
+        self.endpoint: str | None = None
+        self._smoothing = smoothing
+        self._limit_name = limit_name
+        self._max_endpoints = max_endpoints
+        self._averages: OrderedDict[str, float] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def named(self, endpoint: str) -> AdaptiveCost:
+        """The same table, with every call counted as `endpoint`."""
+        view = copy.copy(self)
+        view.endpoint = endpoint
+        return view
+
+    def cost(self, endpoint: str, limiter: AsyncLimiter) -> int | dict[str, int]:
+        """What a call of `endpoint` costs now: from 1 up to the capacity of each limit."""
+        units = max(1, round(self._averages.get(endpoint, 0) / self._unit))
+        limits = limiter.limits
+        if (name := self._limit_name) is not None:
+            if name not in limits:
+                raise ValueError(f"limit_name must be one of {list(limits)}, not {name!r}")
+            return {name: min(units, limits[name].capacity)}
+        costs = {name: min(units, limit.capacity) for name, limit in limits.items()}
+        return costs if len(costs) > 1 else costs.popitem()[1]
+
+    def record(self, endpoint: str, seconds: float) -> None:
+        """Add one call's time to the average of `endpoint`."""
+        if not 0 <= seconds < math.inf:
+            raise ValueError(f"seconds must be finite and at least 0, not {seconds!r}")
+        with self._lock:
+            average = self._averages.get(endpoint, seconds)
+            self._averages[endpoint] = average + self._smoothing * (seconds - average)
+            self._averages.move_to_end(endpoint)
+            if len(self._averages) > self._max_endpoints:
+                self._averages.popitem(last=False)
+
+    def record_since(self, endpoint: str, started: float) -> None:
+        """Record a call that began when `clock` read `started`, and ends now."""
+        self.record(endpoint, max(0, self.clock() - started))
+
+    @property
+    def averages(self) -> dict[str, float]:
+        """A copy of the table: each endpoint's average time in seconds."""
+        with self._lock:
+            return dict(self._averages)
+
+    def __contains__(self, endpoint: object) -> bool:
+        return endpoint in self._averages
+
+    def __repr__(self) -> str:
+        return f"<AdaptiveCost of 1 per {self._unit:g} s, {len(self._averages)} endpoints>"

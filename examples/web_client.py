@@ -1,0 +1,46 @@
+"""Two workers share an API's allowance. The server tells one to pause, and both do.
+
+python examples/web_client.py [REDIS_URL]
+"""
+
+import asyncio
+import sys
+import time
+import uuid
+from contextlib import nullcontext
+
+import httpx
+
+from distlimit_async import AsyncLimiter, LeakyBucket, MemoryBackend, RedisBackend
+from distlimit_async.integrations.httpx import RateLimitedTransport
+
+NAME = f"api-{uuid.uuid4().hex[:8]}"  # Each run starts with fresh counts, also on Redis.
+arrivals = []
+
+
+def server(request):
+    """Stands in for the API, and turns the third request away."""
+    arrivals.append(time.monotonic())
+    status, headers = (429, {"Retry-After": "1"}) if len(arrivals) == 3 else (200, {})
+    print(f"{arrivals[-1] - arrivals[0]:.1f} s  {request.url.path}  {status}")
+    return httpx.Response(status, headers=headers)
+
+
+async def worker(name, backend):
+    limiter = AsyncLimiter(LeakyBucket(4, 1), backend, name=NAME)
+    # Leave out the second argument to use the network.
+    transport = RateLimitedTransport(limiter, httpx.MockTransport(server), retries=2)
+    async with httpx.AsyncClient(transport=transport) as client:
+        for page in range(3):
+            (await client.get(f"https://api.example/{name}/{page}")).raise_for_status()
+
+
+async def main(url=None):
+    async with RedisBackend(url) if url else nullcontext(MemoryBackend()) as backend:
+        await asyncio.gather(worker("a", backend), worker("b", backend))
+    assert len(arrivals) == 7
+    assert arrivals[-1] - arrivals[2] >= 1
+
+
+if __name__ == "__main__":
+    asyncio.run(main(*sys.argv[1:]))

@@ -1,0 +1,40 @@
+"""Measure the web integrations. docs/serving.md and docs/calling.md give the method."""
+
+import argparse
+
+from scripts.benchmark import report
+from scripts.benchmark.worker import ROOT
+from tests.support.servers import Server
+
+from . import adaptive, overhead, sdk
+
+DOCS = ROOT / "docs"
+SECTIONS = {
+    "overhead": (overhead.measure, DOCS / "serving.md"),
+    "adaptive": (adaptive.measure, DOCS / "serving.md"),
+    "openai": (sdk.measure, DOCS / "calling.md"),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m scripts.web", description=__doc__)
+    add = parser.add_argument
+    add("sections", nargs="*", metavar="SECTION", help=f"{', '.join(SECTIONS)} (default: all)")
+    add("--write", action="store_true", help="update the tables and the picture in docs/")
+    args = parser.parse_intermixed_args()
+    if unknown := [name for name in args.sections if name not in SECTIONS]:
+        parser.error(f"there is no section {unknown[0]!r}; choose from {', '.join(SECTIONS)}")
+
+    for name in args.sections or SECTIONS:
+        measure, page = SECTIONS[name]
+        print(f"## {name}\n", flush=True)
+        with Server() as server:
+            parts = measure(server.url, DOCS / "images" if args.write else None)
+            text = "\n\n".join([*parts, f"*{report.machine(server.url)}*"])
+        print(text, end="\n\n", flush=True)
+        if args.write:
+            page.write_text(report.rewrite(page.read_text("utf-8"), name, text), "utf-8")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,158 @@
+"""Does a cost that follows load protect ordinary clients when others turn to a heavy endpoint?"""
+
+import asyncio
+import math
+import os
+import random
+import time
+from contextlib import closing
+from pathlib import Path
+from typing import NamedTuple
+
+from fastapi import FastAPI, Response
+
+from distlimit_async import AdaptiveCost, AsyncLimiter, RedisBackend, TokenBucket
+from distlimit_async.integrations.asgi import RateLimitMiddleware
+from scripts.benchmark.pictures import BLUE, GREY, figure
+from scripts.benchmark.report import table, verdict
+from tests.web.live import uvicorn
+
+from .client import Client, user_of
+
+WORK = {"light": 0.005, "heavy": 0.3}  # Seconds for which a request holds one of the slots.
+SLOTS = 6
+PATIENCE = 2  # Seconds in the server's queue before it gives up with a 503.
+CLIENTS, SHIFTERS, RATE = 12, 3, 20  # Each sends RATE a second, whatever the replies.
+SHIFT, END = 3, 15
+IN_TIME = 1
+GOAL = 5
+
+NONE, FIXED = "no limit", "fixed cost"
+KNOWN, UNSEEN = "adaptive cost", "adaptive cost, endpoint never seen"
+STYLES = {NONE: (GREY, "-"), FIXED: ("#d1603d", "--"), KNOWN: (BLUE, "-"), UNSEEN: (BLUE, ":")}
+
+
+class Reply(NamedTuple):
+    due: float
+    ordinary: bool
+    endpoint: str
+    status: int
+    seconds: float
+
+    @property
+    def useful(self) -> bool:
+        return self.status == 200 and self.seconds <= IN_TIME
+
+
+def site() -> FastAPI:
+    kind, app, slots = os.environ["KIND"], FastAPI(), asyncio.Semaphore(SLOTS)
+
+    async def work(seconds: float) -> Response:
+        try:
+            async with asyncio.timeout(PATIENCE):
+                await slots.acquire()
+        except TimeoutError:
+            return Response(status_code=503)
+        await asyncio.sleep(seconds)
+        slots.release()
+        return Response()
+
+    @app.get("/light/{item}")
+    async def light(item: int) -> Response:
+        return await work(WORK["light"])
+
+    @app.get("/heavy/{item}")
+    async def heavy(item: int) -> Response:
+        return await work(WORK["heavy"])
+
+    if kind != NONE:
+        limiter = AsyncLimiter(TokenBucket(25, 1), RedisBackend(os.environ["REDIS_URL"]), name=kind)
+        cost = 1 if kind == FIXED else AdaptiveCost()
+        app.add_middleware(RateLimitMiddleware, limiter=limiter, key=user_of, cost=cost)
+    return app
+
+
+async def traffic(url: str, kind: str) -> list[Reply]:
+    """The same arrivals for every kind. A reply is timed from when its request was due."""
+
+    async def ask(due: float, user: int, item: int) -> Reply:
+        ordinary = user >= SHIFTERS
+        endpoint = "light" if ordinary or due < SHIFT else "heavy"
+        status, _ = await client.get(f"/{endpoint}/{item}", user)
+        return Reply(due, ordinary, endpoint, status, time.monotonic() - start - due)
+
+    with closing(Client(url)) as client:
+        for endpoint in ["light"] if kind == UNSEEN else WORK:
+            await client.get(f"/{endpoint}/0", CLIENTS)
+        chance, due, start, requests = random.Random(1), 0.0, time.monotonic(), []
+        while (due := due + chance.expovariate(CLIENTS * RATE)) < END:
+            await asyncio.sleep(start + due - time.monotonic())
+            requests.append(asyncio.create_task(ask(due, chance.randrange(CLIENTS), len(requests))))
+        return await asyncio.gather(*requests)
+
+
+def p99(replies: list[Reply]) -> float:
+    """Of the ordinary clients, in milliseconds. A 429 is quick but no answer, so it is left out."""
+    times = sorted(each.seconds for each in replies if each.ordinary and each.status != 429)
+    return 1000 * times[math.ceil(0.99 * len(times)) - 1] if times else math.nan
+
+
+def useful_work(replies: list[Reply]) -> float:
+    return sum(WORK[each.endpoint] for each in replies if each.useful)
+
+
+def between(replies: list[Reply], start: float, end: float) -> list[Reply]:
+    return [each for each in replies if start <= each.due < end]
+
+
+def row(kind: str, replies: list[Reply]) -> list[str]:
+    after = between(replies, SHIFT, END)
+    ordinary = [each for each in after if each.ordinary]
+    return [
+        kind,
+        f"{p99(between(replies, 0, SHIFT)):,.0f}",
+        f"{p99(after):,.0f}",
+        f"{sum(each.useful for each in ordinary) / len(ordinary):.1%}",
+        f"{sum(each.status == 429 for each in ordinary) / len(ordinary):.1%}",
+        f"{sum(each.useful and not each.ordinary for each in after) / (END - SHIFT):.1f}",
+        f"{useful_work(after) / (END - SHIFT):.2f}",
+    ]
+
+
+def draw(runs: dict[str, list[Reply]], path: Path) -> None:
+    whole, (latency, work) = figure((10, 3.9), 1, 2, sharex=True)
+    for kind, replies in runs.items():
+        colour, dashes = STYLES[kind]
+        seconds = [between(replies, start, start + 1) for start in range(END)]
+        for panel, measure in (latency, p99), (work, useful_work):
+            values = list(map(measure, seconds))
+            panel.stairs(values, baseline=None, color=colour, ls=dashes, lw=2, label=kind)
+    latency.set(title="Ordinary clients' p99", ylabel="milliseconds", yscale="log")
+    latency.yaxis.set_major_formatter("{x:,.0f}")
+    work.set(title=f"Work delivered within {IN_TIME} s", ylabel="slot-seconds a second")
+    for panel in latency, work:
+        panel.axvspan(SHIFT, END, color="#f3f3f3", zorder=0)
+        panel.set(xlabel="seconds; shaded after the shift", xlim=(0, END))
+    legend = latency.get_legend_handles_labels()
+    whole.legend(*legend, loc="outside lower center", ncols=len(runs), frameon=False)
+    whole.savefig(path)
+
+
+def measure(redis_url: str, pictures: Path | None) -> list[str]:
+    runs = {}
+    for kind in STYLES:
+        with uvicorn(f"{__name__}:site", KIND=kind, REDIS_URL=redis_url) as url:
+            runs[kind] = asyncio.run(traffic(url, kind))
+    if pictures:
+        draw(runs, pictures / "adaptive-cost.png")
+    head = [
+        *("", "Ordinary p99 before, ms", "Ordinary p99 after, ms", "Ordinary, in time"),
+        *("Ordinary, 429", "Heavy, in time, a second", "Useful work"),
+    ]
+    after = {kind: p99(between(replies, SHIFT, END)) for kind, replies in runs.items()}
+    gains = [
+        f"- With {kind}: a p99 {after[FIXED] / after[kind]:.1f}x lower than with fixed cost "
+        f"({verdict(f'{GOAL}x', after[FIXED] / after[kind] >= GOAL)})."
+        for kind in (KNOWN, UNSEEN)
+    ]
+    return [table(head, [row(*run) for run in runs.items()]), "\n".join(gains)]

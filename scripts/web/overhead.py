@@ -1,0 +1,132 @@
+"""Requests a second for one FastAPI app: bare, behind this library, and behind slowapi."""
+
+import asyncio
+import itertools
+import os
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, closing
+from importlib.metadata import version
+from pathlib import Path
+from statistics import median
+
+from fastapi import Depends, FastAPI, Request, Response
+
+from distlimit_async import AsyncLimiter, FixedWindow, RedisBackend
+from distlimit_async.integrations.asgi import RateLimitMiddleware
+from distlimit_async.integrations.fastapi import RateLimit
+from scripts.benchmark.report import table, verdict
+from scripts.benchmark.worker import ROOT
+from tests.web.live import uvicorn
+
+from .client import Client, user_of
+
+SLOWAPI = ["slowapi==0.1.10", "limits[redis]==5.8.0"]
+RATE = "1000000/hour"
+USERS = 1_000
+CONNECTIONS = (64, 1)
+ROUNDS, SECONDS = 7, 0.3
+GOAL = 1 / 3
+
+BARE, OURS = "no limiter", "`RateLimitMiddleware`"
+DEPENDENCY = "`RateLimit` dependency"
+PEERS = ["slowapi, ASGI middleware", "slowapi, decorator"]
+HEADLESS = "slowapi, decorator, no headers"
+
+
+def site() -> FastAPI:
+    kind, url, app = os.environ["KIND"], os.environ["REDIS_URL"], FastAPI()
+    limiter = AsyncLimiter(RATE, RedisBackend(url), name=kind, strategy=FixedWindow)
+    dependencies = []
+
+    async def hello(request: Request, response: Response) -> dict[str, str]:
+        return {"hello": "world"}
+
+    async def user(request: Request) -> str:
+        return user_of(request.scope)
+
+    if kind == OURS:
+        app.add_middleware(RateLimitMiddleware, limiter=limiter, key=user_of)
+    elif kind == DEPENDENCY:
+        dependencies.append(Depends(RateLimit(limiter, key=user)))
+    elif kind != BARE:
+        from slowapi import Limiter
+        from slowapi.middleware import SlowAPIASGIMiddleware
+
+        app.state.limiter = Limiter(
+            key_func=lambda request: user_of(request.scope),
+            default_limits=[RATE],
+            storage_uri=url,
+            headers_enabled=kind != HEADLESS,
+            key_prefix=kind,
+        )
+        if "decorator" in kind:
+            hello = app.state.limiter.limit(RATE)(hello)
+        else:
+            app.add_middleware(SlowAPIASGIMiddleware)
+    app.get("/", dependencies=dependencies)(hello)
+    return app
+
+
+def slowapi_path() -> str:
+    """slowapi and the redis-py that it asks for, to be laid over our own FastAPI and uvicorn."""
+    home = ROOT / ".cache" / "-".join([SLOWAPI[0], sys.implementation.cache_tag])
+    if not home.exists():
+        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
+        subprocess.run([*pip, "--target", home, *SLOWAPI], check=True)
+    return str(home)
+
+
+async def turn(kind: str, url: str, connections: int) -> float:
+    """Requests a second, each of which must have been answered as `kind` promises."""
+    users, with_headers = itertools.count(), kind not in (BARE, HEADLESS)
+
+    async def ask() -> None:
+        status, head = await client.get("/", next(users) % USERS)
+        if status != 200 or (b"ratelimit" in head) != with_headers:
+            raise RuntimeError(f"{kind} answered {head!r}")
+
+    async def keep_asking(until: float) -> None:
+        while time.perf_counter() < until:
+            await ask()
+
+    with closing(Client(url)) as client:
+        await asyncio.gather(*(ask() for _ in range(connections)))  # Connect before the timing.
+        start = time.perf_counter()
+        await asyncio.gather(*(keep_asking(start + SECONDS) for _ in range(connections)))
+        return (next(users) - connections) / (time.perf_counter() - start)
+
+
+async def race(urls: dict[str, str], connections: int) -> dict[str, float]:
+    rounds = [
+        {kind: await turn(kind, url, connections) for kind, url in urls.items()}
+        for _ in range(ROUNDS)
+    ]
+    return {kind: median(each[kind] for each in rounds) for kind in urls}
+
+
+def measure(redis_url: str, pictures: Path | None) -> list[str]:
+    with ExitStack() as stack:
+        urls = {}
+        for kind in BARE, OURS, DEPENDENCY, *PEERS, HEADLESS:
+            path = {"PYTHONPATH": slowapi_path()} if "slowapi" in kind else {}
+            server = uvicorn(f"{__name__}:site", KIND=kind, REDIS_URL=redis_url, **path)
+            urls[kind] = stack.enter_context(server)
+        races = {count: asyncio.run(race(urls, count)) for count in CONNECTIONS}
+
+    head, rows, shares = [""], {kind: [kind] for kind in urls}, []
+    for count, rates in races.items():
+        added = {kind: 1 / rate - 1 / rates[BARE] for kind, rate in rates.items()}
+        head += [f"Requests/s, {count} at a time", "Added µs"]
+        for kind, row in rows.items():
+            row += [f"{rates[kind]:,.0f}", "" if kind == BARE else f"{added[kind] * 1e6:,.0f}"]
+        share = added[OURS] / min(added[peer] for peer in PEERS)
+        shares.append(
+            f"- {count} at a time, the middleware adds {share:.0%} of what slowapi's faster form "
+            f"adds ({verdict('at most a third', share <= GOAL)}), "
+            f"and {added[OURS] / added[HEADLESS]:.0%} of what it adds with no headers."
+        )
+    versions = ", ".join(f"{name} {version(name)}" for name in ("FastAPI", "uvicorn"))
+    peer = SLOWAPI[0].replace("==", " ")
+    return [table(head, rows.values()), "\n".join(shares), f"*{versions}, {peer}.*"]

@@ -1,0 +1,198 @@
+from __future__ import annotations
+
+from typing import Annotated
+
+import pytest
+from fastapi import APIRouter, Depends, FastAPI, Header, HTTPException, Response, WebSocket
+from pydantic import BaseModel
+
+from distlimit_async import AsyncLimiter, Permit
+from distlimit_async.integrations.fastapi import RateLimit, install
+
+from .calls import converse, request, statuses
+
+
+class Order(BaseModel):
+    item: str
+
+
+def user_id(user: Annotated[int, Header()]) -> int:
+    return user
+
+
+def app_with(*limits):
+    app = FastAPI()
+    app.get("/", dependencies=[Depends(limit) for limit in limits])(lambda: "ok")
+    app.get("/free")(lambda: "ok")
+    return app
+
+
+async def test_the_dependency_limits_its_own_route_with_no_set_up(limited):
+    app = app_with(RateLimit(limited("1/minute")))
+    allowed, denied = await request(app), await request(app)
+    assert allowed.headers["ratelimit"] == denied.headers["ratelimit"] == '"1m";r=0;t=60'
+    assert (denied.status_code, denied.headers["retry-after"]) == (429, "60")
+    assert denied.json()["violated-policies"] == ["1m"]
+    assert await statuses(app, "/free") == [200]
+    assert await statuses(app, "/", peer="203.0.113.2") == [200]
+
+
+async def test_it_works_in_a_mounted_app(limited):
+    app = FastAPI()
+    app.mount("/v1", app_with(RateLimit(limited("1/minute"))))
+    assert await statuses(app, "/v1/", "/v1/") == [200, 429]
+
+
+async def test_the_limiter_key_and_cost_may_come_from_dependencies(limited):
+    limiter = limited("5/minute")
+
+    def tier(user: int = Depends(user_id)):
+        return None if user == 0 else limiter
+
+    def pages(count: int = 1):
+        return count
+
+    app = app_with(RateLimit(tier, key=Depends(user_id), cost=pages))
+    assert await statuses(app, "/?count=4", "/?count=2", headers={"user": "7"}) == [200, 429]
+    assert (await limiter.peek("7")).remaining == 1
+    assert await statuses(app, "/?count=9", headers={"user": "8"}) == [413]
+    assert await statuses(app, "/?count=9", headers={"user": "0"}) == [200]
+    assert await statuses(app, "/") == [422]
+
+
+async def test_the_handler_can_settle_the_permit(limited):
+    app, limit = FastAPI(), Depends(RateLimit(limited("5/minute")))
+
+    @app.get("/")
+    async def search(permit: Permit = limit):
+        await permit.settle(5)
+
+    assert await statuses(app, "/", "/") == [200, 429]
+
+
+@pytest.mark.parametrize("installed", [False, True])
+async def test_several_limits_share_one_set_of_headers(limited, installed):
+    app = app_with(RateLimit(limited("5/minute")), RateLimit(limited("1/hour")))
+    if installed:
+        install(app)
+    allowed, denied = await request(app), await request(app)
+    assert allowed.headers["ratelimit"] == '"1m";r=4;t=60, "1h";r=0;t=3600'
+    assert denied.headers["ratelimit"] == '"1m";r=3, "1h";r=0;t=3600'
+
+
+async def test_install_puts_the_headers_on_every_kind_of_reply(limited):
+    app = FastAPI(dependencies=[Depends(RateLimit(limited("5/minute")))])
+    install(app)
+    app.get("/raw")(lambda: Response("ok"))
+
+    @app.get("/missing")
+    def missing():
+        raise HTTPException(404)
+
+    assert (await request(app, "/raw")).headers["ratelimit"] == '"1m";r=4;t=60'
+    assert (await request(app, "/missing")).headers["ratelimit"] == '"1m";r=3;t=60'
+
+
+async def test_the_options_of_install_hold_for_dependencies(limited):
+    limiter = limited("1/minute")
+    app = app_with(RateLimit(limiter))
+    install(
+        app,
+        trusted_proxies="10.0.0.1",
+        legacy_headers=True,
+        on_denied=lambda scope, denial: Response("slow down", denial.status),
+    )
+    proxied = {"peer": "10.0.0.1", "headers": {"X-Forwarded-For": "192.0.2.5"}}
+    await request(app, **proxied)
+    denied = await request(app, **proxied)
+    assert (denied.text, denied.headers["x-ratelimit-remaining"]) == ("slow down", "0")
+    assert not await limiter.peek("192.0.2.5")
+
+
+async def test_the_dependency_may_trust_proxies_itself(limited):
+    limiter = limited("1/minute")
+    app = app_with(RateLimit(limiter, trusted_proxies="10.0.0.1"))
+    await request(app, peer="10.0.0.1", headers={"X-Forwarded-For": "192.0.2.5"})
+    assert not await limiter.peek("192.0.2.5")
+
+
+async def test_a_refusal_in_a_handler_becomes_the_same_429(limited):
+    app, limiter = app_with(RateLimit(limited("1/minute"))), limited("1/minute")
+    install(app)
+
+    @app.get("/inside")
+    async def inside():
+        await limiter.acquire(max_wait=0)
+
+    assert await statuses(app, "/", "/inside") == [200, 200]
+    by_dependency, by_handler = await request(app), await request(app, "/inside")
+    assert by_handler.status_code == 429
+    assert (by_handler.headers, by_handler.text) == (by_dependency.headers, by_dependency.text)
+
+
+async def test_the_decorator_leaves_a_route_as_it_was(limited):
+    async def order(order: Order) -> Order:
+        return order
+
+    plain, app = FastAPI(), FastAPI()
+    plain.post("/")(order)
+    app.post("/")(limited("2/minute").throttle(max_wait=0)(order))
+    install(app)
+    assert await statuses(app, "/", "/", "/", method="POST", json={"item": "a"}) == [200, 200, 429]
+    assert app.openapi() == plain.openapi()
+
+
+def documented(app):
+    paths = app.openapi()["paths"]
+    return {path for path, item in paths.items() if "429" in item["get"]["responses"]}
+
+
+async def test_openapi_shows_the_429_of_limited_routes_only(limited):
+    limit = Depends(RateLimit(limited("1/minute")))
+    app, router = app_with(limit.dependency), APIRouter()
+    install(app)
+    router.get("/{id}")(lambda id: id)
+    app.include_router(router, prefix="/orders", dependencies=[limit])
+    app.get("/deep", dependencies=[Depends(lambda permit=limit: None)])(lambda: "ok")
+    app.get("/hidden", dependencies=[limit], include_in_schema=False)(lambda: "ok")
+    assert documented(app) == {"/", "/orders/{id}", "/deep"}
+
+    operation = (await request(app, "/openapi.json")).json()["paths"]["/"]["get"]
+    assert "parameters" not in operation
+    await request(app)
+    denied, described = await request(app), operation["responses"]["429"]
+    schema = described["content"][denied.headers["content-type"]]["schema"]
+    assert schema["properties"].keys() == denied.json().keys()
+    assert all(name in denied.headers for name in described["headers"])
+
+
+async def test_install_with_a_limiter_covers_every_route(limited):
+    app = app_with()
+    install(app, limited("1/minute"), exempt=["/free"])
+    assert await statuses(app, "/", "/", "/free") == [200, 429, 200]
+    assert documented(app) == {"/"}
+
+
+async def test_a_websocket_route_is_limited_at_its_handshake(limited):
+    app = FastAPI()
+
+    @app.websocket("/", dependencies=[Depends(RateLimit(limited("1/minute")))])
+    async def chat(socket: WebSocket):
+        await socket.accept()
+
+    scope = {"type": "websocket", "extensions": {"websocket.http.response": {}}}
+    connect = {"type": "websocket.connect"}
+    assert (await converse(app, connect, **scope))[0]["type"] == "websocket.accept"
+    assert (await converse(app, connect, **scope))[0]["status"] == 429
+
+
+async def test_an_outage_is_a_503(dead_backend):
+    limiter = AsyncLimiter("1/minute", dead_backend, name="web", on_outage="deny")
+    assert await statuses(app_with(RateLimit(limiter)), "/") == [503]
+
+
+def test_mistakes_show_at_once():
+    with pytest.raises(TypeError, match=r"AsyncLimiter.*'5/minute'"):
+        RateLimit("5/minute")
+    with pytest.raises(ValueError, match="'proxy'"):
+        install(FastAPI(), trusted_proxies=["proxy"])
