@@ -1,5 +1,6 @@
 """Exact, fast rate limiting for asyncio, in process or on Redis."""
 
+from distlimit_async.adaptive import AdaptiveCost
 from distlimit_async.backends import MemoryBackend, RedisBackend
 from distlimit_async.decision import Decision, LimitStatus
 from distlimit_async.errors import (
@@ -23,6 +24,7 @@ from distlimit_async.strategies import (
 )
 
 __all__ = [
+    "AdaptiveCost",
     "AsyncLimiter",
     "BackendMisconfigured",
     "BackendUnavailable",

@@ -1,18 +1,20 @@
 """Costs that follow load: slow endpoints cost more than quick ones."""
 
-from __future__ import annotations
-
 import copy
 import math
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable
-from datetime import timedelta
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping
+from typing import Protocol, Self
 
-if TYPE_CHECKING:
-    from .limiter import AsyncLimiter
+from distlimit_async.strategies import Strategy
+from distlimit_async.units import FOREVER, SECOND, Duration, microseconds, whole
+
+
+class HasLimits(Protocol):
+    @property
+    def limits(self) -> Mapping[str, Strategy]: ...
 
 
 class AdaptiveCost:
@@ -33,35 +35,33 @@ class AdaptiveCost:
 
     def __init__(
         self,
-        unit: float | timedelta = 0.01,
+        unit: Duration = 0.01,
         *,
         smoothing: float = 0.2,
         limit_name: str | None = None,
         max_endpoints: int = 1000,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
-        self._unit = unit.total_seconds() if isinstance(unit, timedelta) else unit
-        if not 0 < self._unit < math.inf:
+        if not 0 < (span := microseconds("unit", unit)) < FOREVER:
             raise ValueError(f"unit must be a finite time above 0, not {unit!r}")
         if not 0 < smoothing <= 1:
             raise ValueError(f"smoothing must be above 0 and at most 1, not {smoothing!r}")
-        if max_endpoints < 1:
-            raise ValueError(f"max_endpoints must be at least 1, not {max_endpoints!r}")
+        self._unit = span / SECOND
         self.clock = clock
         self.endpoint: str | None = None
         self._smoothing = smoothing
         self._limit_name = limit_name
-        self._max_endpoints = max_endpoints
+        self._max_endpoints = whole("max_endpoints", max_endpoints, 1)
         self._averages: OrderedDict[str, float] = OrderedDict()
         self._lock = threading.Lock()
 
-    def named(self, endpoint: str) -> AdaptiveCost:
+    def named(self, endpoint: str) -> Self:
         """The same table, with every call counted as `endpoint`."""
         view = copy.copy(self)
         view.endpoint = endpoint
         return view
 
-    def cost(self, endpoint: str, limiter: AsyncLimiter) -> int | dict[str, int]:
+    def cost(self, endpoint: str, limiter: HasLimits) -> int | dict[str, int]:
         """What a call of `endpoint` costs now: from 1 up to the capacity of each limit."""
         units = max(1, round(self._averages.get(endpoint, 0) / self._unit))
         limits = limiter.limits

@@ -7,6 +7,7 @@ from time import perf_counter
 from types import MappingProxyType
 from typing import Any, Self
 
+from distlimit_async.adaptive import AdaptiveCost
 from distlimit_async.backends.base import Backend
 from distlimit_async.backends.memory import MemoryBackend
 from distlimit_async.calls import DENIED, NO_WAIT, WAIT, Answer, Call, Part, Verb, let_through
@@ -19,7 +20,7 @@ from distlimit_async.permit import Permit
 from distlimit_async.policy import Cost, Key, Limits, Policy, StrategyFactory, checked_name
 from distlimit_async.roster import Roster
 from distlimit_async.strategies import SlidingWindowLog, Strategy
-from distlimit_async.throttle import P, R, Throttle
+from distlimit_async.throttle import P, R, Throttle, TimedThrottle
 from distlimit_async.units import CENTURY, SECOND, Duration, microseconds, whole
 from distlimit_async.waiting import Waiter
 
@@ -155,13 +156,17 @@ class AsyncLimiter:
         self,
         key: Key | Callable[..., Key] = "",
         *,
-        cost: Cost | Callable[..., Cost] = 1,
+        cost: Cost | Callable[..., Cost] | AdaptiveCost = 1,
         max_wait: Duration | None = None,
     ) -> Throttle:
         """`acquire` as an async context manager, or as a decorator.
 
         In a decorator, `key` and `cost` may be functions of the call's arguments.
         """
+        if max_wait is not None:
+            self._room.terms(max_wait)  # so that a decorator's mistake shows on import
+        if isinstance(cost, AdaptiveCost):
+            return TimedThrottle(self, key, cost, max_wait)
         return Throttle(self, key, cost, max_wait)
 
     def __aenter__(self) -> Awaitable[Permit]:

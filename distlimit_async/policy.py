@@ -127,8 +127,8 @@ class Policy:
         amount = whole("cost", cost, 0)
         if amount > 1 and self.named and (among or len(self.limits)) > 1:
             raise ValueError(
-                f"with several named limits, a cost of {amount} must say which it is for, "
-                f"like cost={{{self.limits[-1].name!r}: {amount}}}"
+                f"with several named limits, a cost of {amount} must be a mapping that says "
+                f"which it is for, like cost={{{self.limits[-1].name!r}: {amount}}}"
             )
         return dict.fromkeys(self.strategies, amount)
 

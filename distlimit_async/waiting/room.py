@@ -50,6 +50,8 @@ from distlimit_async.waiting.waiter import LEAD, CountId, Waiter
 class Room:
     """The waiters of one limiter in this process. It is in `occupied` while it has any."""
 
+    _last_terms: tuple[object, Terms]  # a `max_wait`, and what it came to
+
     def __init__(
         self, gate: Gate, patience: int, max_waiters: int | None, occupied: set["Room"]
     ) -> None:
@@ -244,4 +246,4 @@ class Room:
         self._owner = 1 + secrets.randbelow(10**12)
         self._lines.clear()
         self.usual_terms = self._opening_terms(self._patience)
-        self._last_terms: tuple[object, Terms] = None, self.usual_terms
+        self._last_terms = None, self.usual_terms

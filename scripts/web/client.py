@@ -17,7 +17,9 @@ class Client:
     async def get(self, path: str, user: int) -> tuple[int, bytes]:
         """The reply's status and head."""
         host, port = self._address.hostname, self._address.port
-        reader, writer = self._idle.pop() if self._idle else await asyncio.open_connection(host, port)
+        reader, writer = (
+            self._idle.pop() if self._idle else await asyncio.open_connection(host, port)
+        )
         writer.write(f"GET {path} HTTP/1.1\r\nhost: {host}\r\nuser: {user}\r\n\r\n".encode())
         head = await reader.readuntil(b"\r\n\r\n")
         await reader.readexactly(int(_LENGTH.search(head)[1]))

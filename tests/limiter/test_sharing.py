@@ -1,7 +1,5 @@
 """Who shares a count, and what a change of limits keeps."""
 
-import dataclasses
-
 import pytest
 
 from distlimit_async import (
@@ -13,7 +11,7 @@ from distlimit_async import (
     SlidingWindowLog,
     TokenBucket,
 )
-from tests.support.timeline import STRATEGIES, admitted, allowed, denied, expect, remaining
+from tests.support.timeline import STRATEGIES, admitted, allowed, denied, expect, remaining, resized
 
 AWKWARD = [
     *["", " ", "a", "A", "a ", "a:b", "a%3Ab", "a\\:b", "{}", "{a}b", "%7Ba%7Db", "*", "a\r\nb"],
@@ -70,7 +68,7 @@ async def test_a_count_is_shared_whatever_other_limits_stand_beside_it(make):
 
 async def test_usage_carries_over_between_tiers(make, strategy):
     free = make(strategy)
-    paid = free.with_limits(dataclasses.replace(strategy, limit=100))
+    paid = free.with_limits(resized(strategy, limit=100))
     await free.try_acquire("k", cost=10)
     left = 0 if isinstance(strategy, LeakyBucket) else 90
     expect(await paid.peek("k"), {"remaining": left, "capacity": 100})
@@ -80,7 +78,7 @@ async def test_usage_carries_over_between_tiers(make, strategy):
 async def test_a_lowered_limit_holds_no_longer_than_the_last_write_promised(make, strategy, clock):
     limiter = make(strategy)
     last = await limiter.try_acquire("k", cost=10)
-    limiter.update(dataclasses.replace(strategy, limit=1))
+    limiter.update(resized(strategy, limit=1))
     decision = await limiter.try_acquire("k")
     expect(decision, denied(remaining=0, capacity=1))
     assert decision.retry_after <= decision.reset_after <= last.reset_after

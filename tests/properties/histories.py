@@ -1,7 +1,6 @@
 """Generated strategies and histories, over the whole stated range, and a player for them."""
 
 import asyncio
-import dataclasses
 import functools
 import uuid
 from contextlib import asynccontextmanager, nullcontext
@@ -25,7 +24,7 @@ from distlimit_async import (
 )
 from distlimit_async.testing import ManualClock
 from tests.properties.model import SECOND, micros
-from tests.support.timeline import START
+from tests.support.timeline import START, resized
 
 MOST = 10**12
 DAY = 86_400 * SECOND
@@ -131,10 +130,10 @@ def history(random, limits, verbs, *, length=40, keys="k", huge=False):
 
 def _resized(random, strategy):
     limit = random.choice([1, strategy.limit // 3 + 1, strategy.limit * 2, random.randint(1, MOST)])
-    changes = {"limit": min(limit, MOST)}
+    limit = min(limit, MOST)
     if isinstance(strategy, TokenBucket):
-        changes["burst"] = min(strategy.capacity, changes["limit"] * 20)
-    return dataclasses.replace(strategy, **changes)
+        return resized(strategy, limit, burst=min(strategy.capacity, limit * 20))
+    return resized(strategy, limit)
 
 
 class Player:

@@ -1,4 +1,3 @@
-import dataclasses
 import math
 import pickle
 import re
@@ -16,6 +15,7 @@ from distlimit_async import (
     TokenBucket,
     strategies,
 )
+from tests.support.timeline import resized
 
 periodic = pytest.mark.parametrize(
     "kind", [TokenBucket, LeakyBucket, FixedWindow, SlidingWindowLog, SlidingWindowCounter]
@@ -26,7 +26,7 @@ def test_a_strategy_is_a_frozen_value(strategy):
     copy = pickle.loads(pickle.dumps(strategy))
     assert copy == strategy
     assert hash(copy) == hash(strategy)
-    assert dataclasses.replace(strategy, limit=11) != strategy
+    assert resized(strategy, limit=11) != strategy
     with pytest.raises(AttributeError):
         strategy.limit = 11
 

@@ -35,6 +35,12 @@ STRATEGIES = {
 }
 
 
+def resized(strategy, limit, **options):
+    """The same strategy with another limit."""
+    per = getattr(strategy, "unit", None) or timedelta(microseconds=strategy.span)
+    return type(strategy)(limit, per, **strategy.options | options)
+
+
 def allowed(**fields):
     return {"allowed": True, "retry_after": 0, **fields}
 

@@ -20,7 +20,7 @@ _LOOK_UP_GAP = 0.1  # the least time between look-ups
 
 async def query(pool: ConnectionPool, *words: object) -> Any:
     """Send one command, and return its reply undecoded."""
-    connection = await pool.get_connection()
+    connection = await pool.get_connection()  # type: ignore[no-untyped-call]
     try:
         await connection.send_command(*words)
         return await connection.read_response(disable_decoding=True)

@@ -13,7 +13,7 @@ import asyncio
 import contextvars
 import random
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -34,7 +34,8 @@ _SMALLEST_BATCH = 16  # a smaller one is not worth splitting off
 _LARGEST_BATCH = 128
 _MOST_KEYS = 4000  # in a batch; Lua's unpack fails at 8,000
 _MOST_IN_FLIGHT = 8  # batches
-_ASKING = hiredis.pack_command(("ASKING",))
+_pack_command: Callable[[Any], bytes] = hiredis.pack_command  # whose stub allows one word only
+_ASKING = _pack_command(("ASKING",))
 
 
 @dataclass(frozen=True)
@@ -120,7 +121,7 @@ class Pipe:
     async def _pump(self) -> None:
         task, connection, clean = asyncio.current_task(), None, False
         try:
-            connection = await self.pool.get_connection()
+            connection = await self.pool.get_connection()  # type: ignore[no-untyped-call]
             while self._task is task and await self._step(connection, self._flying):
                 await asyncio.sleep(0)  # in which those just answered make their next calls
             if clean := self._task is task:
@@ -184,7 +185,7 @@ class Pipe:
         command.probe = self.node in self._down
         if command.probe:
             keys.append(keys[0] + ":probe")
-        packed: bytes = hiredis.pack_command(
+        packed = _pack_command(
             (
                 *(("EVAL", script.text) if command.load else ("EVALSHA", script.sha)),
                 len(keys),

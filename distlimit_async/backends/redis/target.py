@@ -68,7 +68,7 @@ def read_target(source: object) -> Target:
             f"expected a URL, or a Redis or RedisCluster of redis.asyncio, not a {kind}"
         )
     try:
-        make_pool(target.options).make_connection()  # which does no I/O
+        make_pool(target.options).make_connection()  # type: ignore[no-untyped-call]  # no I/O
     except TypeError as error:
         raise ValueError(f"the Redis settings have an unknown option: {error}") from None
     return target
