@@ -46,7 +46,7 @@ class ManualClock(Clock):
 
     def __init__(self, epoch_seconds: float = 1_800_000_000) -> None:
         super().__init__(lambda: self._now * 1000)
-        self._now = self._checked(microseconds("epoch_seconds", epoch_seconds))
+        self._now = self._checked(microseconds("epoch_seconds", epoch_seconds), epoch_seconds)
         self._elapsed = 0
         self._alarms: list[tuple[int, int]] = []  # a heap of (due, serial)
         self._rings: dict[int, Callable[[], None]] = {}
@@ -67,7 +67,7 @@ class ManualClock(Clock):
         step = -microseconds("seconds", -seconds) if back else microseconds("seconds", seconds)
         due = []
         with self._lock:
-            self._now = self._checked(self._now + step)
+            self._now = self._checked(self._now + step, seconds)
             self._elapsed += max(step, 0)
             while self._alarms and self._alarms[0][0] <= self._elapsed:
                 due.append(self._rings.pop(heapq.heappop(self._alarms)[1], None))
@@ -93,11 +93,11 @@ class ManualClock(Clock):
             self._rings.pop(serial, None)
 
     @staticmethod
-    def _checked(now: int) -> int:
+    def _checked(now: int, asked: object) -> int:
         if not 0 <= now <= _LAST_INSTANT:
             raise ValueError(
                 f"the clock must stay within 0 to {_LAST_INSTANT // SECOND:,} epoch seconds, "
-                f"not {now / SECOND}"
+                f"and {asked!r} would take it outside"
             )
         return now
 

@@ -105,7 +105,7 @@ def checked_observers(observers: Iterable[Observer]) -> tuple[Observer, ...]:
     found = tuple(observers)
     for observer in found:
         if not callable(observer) or inspect.iscoroutinefunction(observer):
-            raise TypeError(f"an observer must be a plain (not async) function, not {observer!r}")
+            raise TypeError(f"observers must be plain (not async) functions, not {observer!r}")
     return found
 
 

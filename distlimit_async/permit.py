@@ -36,6 +36,7 @@ class Permit(Decision):
 
         More is charged now, fit or not. Less gives back only what of this very charge still
         counts. It is safe in a cancelled task's `finally`, and an outage is logged, not raised.
+        It cannot know of a `refund` for the same call, so use one or the other.
         """
         gate, policy, key, asked, _ = self._call
         totals = policy.costs(cost)
@@ -46,21 +47,18 @@ class Permit(Decision):
             self._charges, self._totals = [], {part.limit.name: part.cost for part in parts}
             self._record(parts, self._answer)
 
-        more, less = [], []
-        for part in parts:
-            name = part.limit.name
-            change = totals.get(name, self._totals[name]) - self._totals[name]
-            self._totals[name] += change
-            if change > 0:
-                more.append(part._replace(cost=change))
-            less += self._release(name, -change)
-
-        give_back = gate.settle_local(Call("settle", less))
+        more = [
+            part._replace(cost=extra)
+            for part in parts
+            if (extra := totals.get(part.limit.name, 0) - self._totals[part.limit.name]) > 0
+        ]
+        self._totals.update(totals)
         try:
             if more:
-                gate.post(give_back)  # on its way before the first await, which may be cancelled
+                gate.post(self._release())  # on its way before the await, which may be cancelled
                 self._record(more, await gate.run(Call("charge", more)))
-            elif give_back:
+            # After a charge, there is something to release if the total was lowered meanwhile.
+            if give_back := gate.settle_local(self._release()):
                 await gate.backend.run(give_back)
         except BackendUnavailable as outage:
             _log.warning("could not settle a call to %r: %s", parts[0].limit.namespace, outage)
@@ -69,12 +67,13 @@ class Permit(Decision):
         for part, receipt in zip(parts, answer[RECEIPT::WIDTH], strict=True):
             self._charges.append(part._replace(receipt=receipt, held=part.cost))
 
-    def _release(self, name: str, amount: int) -> list[Part]:
-        """Take `amount` off one limit's charges, newest first. Return the parts to give back."""
-        released = []
-        for index, charge in reversed(list(enumerate(self._charges))):
-            if charge.limit.name == name and (share := min(amount, charge.held)) > 0:
-                released.append(charge._replace(cost=share))
-                self._charges[index] = charge._replace(held=charge.held - share)
-                amount -= share
-        return released
+    def _release(self) -> Call:
+        """Take whatever exceeds the totals off the newest charges. Return the call that does it."""
+        left, released = dict(self._totals), []
+        for index, charge in enumerate(self._charges):
+            kept = min(charge.held, left[charge.limit.name])
+            left[charge.limit.name] -= kept
+            if kept < charge.held:
+                released.append(charge._replace(cost=charge.held - kept))
+                self._charges[index] = charge._replace(held=kept)
+        return Call("settle", released[::-1])

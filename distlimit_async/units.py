@@ -35,14 +35,13 @@ def whole(what: str, value: object, least: int, most: int = MAX_AMOUNT) -> int:
 
 def microseconds(what: str, value: object) -> int:
     """Read seconds or a timedelta, from 0 up. Infinity, or anything as long, is `FOREVER`."""
-    if isinstance(value, timedelta):
-        value = value.total_seconds()
-    if not isinstance(value, int | float) or isinstance(value, bool):
+    seconds = value.total_seconds() if isinstance(value, timedelta) else value
+    if not isinstance(seconds, int | float) or isinstance(seconds, bool):
         raise TypeError(f"{what} must be a number of seconds or a timedelta, not {value!r}")
-    if not value >= 0:
-        raise ValueError(f"{what} must be 0 seconds or more, not {value!r}")
-    seconds = math.floor(min(value, FOREVER // SECOND))
-    return min(FOREVER, seconds * SECOND + round(min(value - seconds, 1) * SECOND))
+    if not seconds >= 0:
+        raise ValueError(f"{what} must be a duration of 0 or more, not {value!r}")
+    full = math.floor(min(seconds, FOREVER // SECOND))
+    return min(FOREVER, full * SECOND + round(min(seconds - full, 1) * SECOND))
 
 
 def spell(duration: int) -> str:

@@ -4,7 +4,7 @@ import os
 
 import pytest
 from fakeredis import FakeAsyncRedis, FakeServer
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 from distlimit_async import AsyncLimiter, MemoryBackend, RedisBackend
 from distlimit_async.testing import ManualClock
@@ -16,7 +16,7 @@ from tests.support import timeline  # noqa: E402
 START = timeline.START
 
 _unhurried = settings(deadline=None, database=None, suppress_health_check=list(HealthCheck))
-settings.register_profile("quick", _unhurried, derandomize=True, max_examples=25)
+settings.register_profile("quick", _unhurried, derandomize=True, max_examples=25, phases=[Phase.generate])
 settings.register_profile("deep", _unhurried, derandomize=False, max_examples=1000)
 settings.load_profile("quick")
 

@@ -198,3 +198,10 @@ async def test_a_permit_settles_in_a_cancelled_anyio_scope(make):
             await permit.settle(2)
     assert scope.cancelled_caught
     assert await remaining(limiter) == {"1m": 8}
+
+
+async def test_a_total_that_is_lowered_while_a_higher_one_is_on_its_way(make):
+    limiter = make("20/hour")
+    permit = await limiter.acquire("k", cost=5)
+    await asyncio.gather(permit.settle(10), permit.settle(2))
+    assert (await limiter.peek("k")).remaining == 18

@@ -23,7 +23,7 @@ NAMED = {"org": "100/minute", "user": "10/minute"}
 
 def refused(*words):
     pattern = "".join(f"(?=.*{re.escape(word)})" for word in words)
-    return pytest.raises((TypeError, ValueError), match=pattern)
+    return pytest.raises((TypeError, ValueError), match=pattern or None)
 
 
 @pytest.fixture

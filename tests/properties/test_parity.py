@@ -46,8 +46,11 @@ async def test_in_batches(redis_url, kind, data, random):
     async with player_on(None, limits) as python, player_on(redis_url, limits) as lua:
         while batch := list(itertools.islice(steps, random.randint(2, 12))):
             batch.sort(key=lambda step: step.verb == "acquire")  # Settle only permits in hand.
+            settles = [step for step in batch if step.verb == "settle"]
+            batch = [step for step in batch if step not in settles[1:]]  # It may take two trips.
             python.advance(batch[0].gap)
             lua.advance(batch[0].gap)
             expected = [fields(await python.take(step)) for step in batch]
             results = await asyncio.gather(*map(lua.take, batch))
-            assert list(map(fields, results)) == expected, batch
+            for step, result, wanted in zip(batch, results, expected, strict=True):
+                assert fields(result) == wanted, f"{step} among {batch}"

@@ -29,8 +29,9 @@ async def moments(limits, random, every):
         for step in history(random, limits, VERBS):
             player.advance(step.gap)
             await player.take(step)
-            if player.now > START * SECOND + 50 * YEAR:
-                return
+            ends = player.now + micros((await player.limiter.peek("k")).reset_after)
+            if ends > START * SECOND + 50 * YEAR:
+                return  # The clock would run out of range.
             if random.randrange(every) == 0:
                 yield player, player.limiter
 
@@ -90,6 +91,7 @@ async def test_a_cost_of_zero_changes_nothing_and_passes_when_anything_would(kin
 async def test_a_settlement_never_frees_what_later_calls_use(kind, data, random):
     limits = data.draw(limits_of(kind))
     strategy, ledger = limits["a"], []  # Each entry: a permit, and what no verb has taken back.
+    refunded = set()
     verbs = ["acquire", "acquire", "charge", "settle", "settle"] * 3 + ["refund", "refund", "reset"]
 
     def quota(amount):
@@ -109,6 +111,8 @@ async def test_a_settlement_never_frees_what_later_calls_use(kind, data, random)
             if step.verb == "settle" and player.permits:
                 permit, before = player.permit_for(step), await in_use()
                 index = next(i for i, entry in enumerate(ledger) if entry[0] is permit)
+                if id(permit) in refunded:
+                    continue  # That would give one charge back twice.
                 await permit.settle(0)
                 ledger[index][1] = 0
                 later = sum(amount for _, amount, at in ledger[index:] if at == player.now)
@@ -119,5 +123,7 @@ async def test_a_settlement_never_frees_what_later_calls_use(kind, data, random)
                 for entry in reversed(ledger):
                     taken = min(cost, entry[1])
                     entry[1], cost = entry[1] - taken, cost - taken
+                    if taken and step.verb == "refund":
+                        refunded.add(id(entry[0]))
             elif (result := await player.take(step)) or step.verb == "charge":
                 ledger.append([result, cost, player.now])

@@ -154,13 +154,14 @@ local function settle(count)
 end
 
 local function adjust(order, k)
-  local answer, counts = { 0 }, {}
-  for i, part in ipairs(order.parts) do counts[i] = load(part, k) end
-  for i, count in ipairs(counts) do
+  local answer = { 0 }
+  for i = 2, #order.parts do load(order.parts[i], k) end -- to find damage before any write
+  for i, part in ipairs(order.parts) do
+    local count = load(part, k) -- afresh, as a settlement may name one count twice
     if order.verb == 'settle' then
       settle(count)
     elseif order.verb ~= 'withdraw' then
-      count.part.twin[order.verb](count.state, count.at, count.part.cost)
+      part.twin[order.verb](count.state, count.at, part.cost)
     elseif i == order.turn then
       withdraw(count, order.owner)
     end
