@@ -1,0 +1,98 @@
+"""One limiter under several threads, event loops and async libraries."""
+
+import asyncio
+import gc
+import threading
+
+import anyio
+import pytest
+
+from distlimit_async import AsyncLimiter, MemoryBackend, RedisBackend, TokenBucket
+from tests.support.servers import wait_until
+
+LOOPS = {
+    "asyncio": {"backend": "asyncio"},
+    "uvloop": {"backend": "asyncio", "backend_options": {"use_uvloop": True}},
+    "trio": {"backend": "trio"},
+}
+
+
+async def until(condition):
+    with anyio.fail_after(30):
+        while not condition():
+            await anyio.lowlevel.checkpoint()
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+def test_order_and_cancellation_in_process(loop, clock):
+    limiter = AsyncLimiter(TokenBucket(5, 5), MemoryBackend(clock=clock), name="test")
+    served, scopes = [], {}
+
+    async def wait(name):
+        with anyio.CancelScope() as scopes[name]:
+            await limiter.acquire()
+            served.append(name)
+
+    async def main():
+        await limiter.acquire(cost=5)
+        async with anyio.create_task_group() as group:
+            for name in range(9):
+                group.start_soon(wait, name)
+                await until(lambda name=name: limiter.waiters > name)
+            scopes[0].cancel()
+            await until(lambda: limiter.waiters == 8)
+            clock.advance(5)
+            await until(lambda: len(served) == 5)
+            await limiter.refund(cost=3)
+
+    anyio.run(main, **LOOPS[loop])
+    assert served == list(range(1, 9))
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+def test_the_real_clock_wakes_a_waiter(loop):
+    limiter = AsyncLimiter(TokenBucket(1, 0.002))
+
+    async def main():
+        await limiter.charge(cost=60)  # beyond the booking horizon, so that it naps first
+        return [await limiter.acquire() for _ in range(3)]
+
+    assert all(anyio.run(main, **LOOPS[loop]))
+    assert limiter.waiters == 0
+
+
+@pytest.mark.parametrize("on_redis", [False, True], ids=["memory", "redis"])
+def test_threads_share_one_queue(request, on_redis, clock):
+    url = on_redis and request.getfixturevalue("redis_url")
+    backend = RedisBackend(url, clock=clock, timeout=30) if url else MemoryBackend(clock=clock)
+    limiter = AsyncLimiter(TokenBucket(1, 1), backend, name="test")
+    asyncio.run(limiter.acquire())
+    served, threads = [], []
+
+    async def wait(name):
+        await limiter.acquire()
+        served.append(name)
+
+    for name, loop in enumerate(["asyncio", "uvloop", "asyncio" if url else "trio"] * 2):
+        run = {"target": anyio.run, "args": (wait, name), "kwargs": LOOPS[loop], "daemon": True}
+        threads.append(thread := threading.Thread(**run))
+        thread.start()
+        wait_until(lambda name=name: limiter.waiters > name, "a thread to queue")
+    for name, thread in enumerate(threads):
+        # A waiter that is asking as the clock moves takes a nap of its own from there.
+        wait_until(lambda t=thread: clock.advance(0.125) or t.join(0.01) or not t.is_alive(), name)
+    assert sorted(served) == served == list(range(6))
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_a_loop_that_is_closed_under_its_waiters_does_not_shut_the_key(clock):
+    limiter = AsyncLimiter(TokenBucket(1, 1), MemoryBackend(clock=clock), name="test")
+    loop = asyncio.new_event_loop()
+    tasks = [loop.create_task(limiter.acquire()) for _ in range(3)]
+    loop.run_until_complete(tasks[0])
+    loop.close()
+    clock.advance(1)
+    assert asyncio.run(limiter.try_acquire())
+    assert limiter.waiters == 0
+    del tasks
+    gc.collect()

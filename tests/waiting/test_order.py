@@ -1,0 +1,166 @@
+"""Who goes when, on one limiter."""
+
+import pytest
+
+from distlimit_async import (
+    FixedWindow,
+    LeakyBucket,
+    RateLimitExceeded,
+    SlidingWindowLog,
+    TokenBucket,
+)
+from tests.support.timeline import denied, expect, remaining
+
+
+@pytest.mark.parametrize(
+    ("kind", "times"),
+    [
+        (TokenBucket, [0, 0, 5, 10, 15]),
+        (SlidingWindowLog, [0, 0, 10, 10, 20]),
+        (FixedWindow, [0, 0, 10, 10, 20]),
+        (LeakyBucket, [0, 5, 10, 15, 20]),
+    ],
+)
+async def test_five_calls_at_two_in_ten_seconds(make, crowd, kind, times):
+    await crowd.join("abcde", make(kind(2, 10)))
+    await crowd.run(20, step=1)
+    assert list(crowd.served.items()) == list(zip("abcde", times, strict=True))
+    assert [task.result().waited for task in crowd.tasks.values()] == times
+
+
+async def test_each_strategy_serves_in_order_and_never_early(drained, crowd, strategy):
+    limiter = await drained(strategy)
+    first = (await limiter.peek("k", cost=7)).retry_after
+    for name, cost in enumerate([7, 1, 10, 2, 1]):
+        await crowd.join([name], limiter, cost=cost)
+    await crowd.run(first - 1e-6, step=first - 1e-6)
+    assert not crowd.served
+    await crowd.run(1e-6, step=1e-6)
+    assert 0 in crowd.served
+    await crowd.run(5 * 86_400, step=86_400)
+    assert list(crowd.served) == [0, 1, 2, 3, 4]
+    assert limiter.waiters == 0
+
+
+async def test_calls_of_one_tick_keep_their_order(make, crowd):
+    limiter = make(TokenBucket(10, 10))
+    for name, cost in enumerate([8, 5, 1, 1]):
+        crowd.add(name, limiter, cost=cost)
+    await crowd.run(5)
+    assert list(crowd.served.items()) == [(0, 0), (1, 3), (2, 4), (3, 5)]
+
+
+async def test_a_heavy_waiter_is_not_starved(drained, crowd):
+    limiter = await drained(TokenBucket(1, 1, burst=10))
+    await crowd.join(["heavy"], limiter, cost=10)
+    for second in range(12):
+        await crowd.join([second], limiter)
+        await crowd.run(1)
+    assert crowd.served == {"heavy": 10, 0: 11, 1: 12}
+
+
+async def test_try_acquire_does_not_overtake_and_counts_the_queue(drained, crowd):
+    limiter = await drained(TokenBucket(1, 1, burst=10))
+    await crowd.join("ab", limiter, cost=5)
+    await crowd.run(3)
+    for ask in limiter.try_acquire, limiter.peek:
+        expect(await ask("k"), denied(retry_after=8, remaining=0))
+    assert await limiter.try_acquire("other")
+
+
+async def test_tiers_made_for_each_call_share_a_queue(drained, crowd):
+    limiter = await drained(TokenBucket(1, 1, burst=10))
+    for name, cost in ("heavy", 5), ("light", 1):
+        await crowd.join([name], limiter.with_limits(TokenBucket(1, 1, burst=10)), cost=cost)
+    await crowd.run(6)
+    assert crowd.served == {"heavy": 5, "light": 6}
+
+
+async def test_a_wait_that_cannot_be_met_raises_at_once(drained, crowd):
+    limiter = await drained(TokenBucket(1, 1))
+    await crowd.join(["alone"], limiter, max_wait=0.999999)
+    await crowd.join("ab", limiter)
+    await crowd.join(["behind"], limiter, max_wait=2.5)
+    await crowd.join(["just"], limiter, max_wait=3)
+    assert {n: (at, e.retry_after) for n, (at, e) in crowd.failed.items()} == {
+        "alone": (0, 1),
+        "behind": (0, 3),
+    }
+    await crowd.run(3)
+    assert crowd.served == {"a": 1, "b": 2, "just": 3}
+
+
+async def test_a_waiter_gives_up_when_it_learns_of_a_longer_wait(drained, crowd):
+    limiter = await drained(TokenBucket(1, 1), max_wait=5)
+    await crowd.join("ab", limiter)
+    await limiter.charge("k", cost=100)
+    await crowd.run(0.5)
+    assert [(at, type(e)) for at, e in crowd.failed.values()] == [(0.5, RateLimitExceeded)] * 2
+
+
+async def test_a_deadline_passes_behind_a_patient_waiter(drained, crowd):
+    limiter = await drained(TokenBucket(1, 1))
+    await crowd.join("a", limiter)
+    await crowd.join("b", limiter, max_wait=2)
+    await limiter.block("k", 60)
+    await crowd.run(2.25)
+    at, error = crowd.failed["b"]
+    assert (at, error.decision.blocked, limiter.waiters) == (2.25, True, 1)
+
+
+async def test_one_more_than_max_waiters_is_refused(drained, crowd):
+    limiter = await drained(TokenBucket(1, 1), max_waiters=2)
+    for name in "abcd":
+        crowd.add(name, limiter)
+    await crowd.join("e", limiter, "other")
+    await crowd.run(1)
+    await crowd.join("fg", limiter)
+    await crowd.run(2)
+    assert crowd.served == {"e": 0, "a": 1, "b": 2, "f": 3}
+    assert {name: at for name, (at, _) in crowd.failed.items()} == {"c": 0, "d": 0, "g": 1}
+
+
+async def test_a_user_behind_their_own_limit_never_shuts_the_shared_one(make, crowd):
+    limiter = make({"org": TokenBucket(3, 3), "user": TokenBucket(1, 60)})
+    await crowd.join(["ann", "ann again"], limiter, {"org": "acme", "user": "ann"})
+    for user in "bob", "cy", "di":
+        await crowd.join([user], limiter, {"org": "acme", "user": user})
+    await crowd.run(60, step=1)
+    assert crowd.served == {"ann": 0, "bob": 0, "cy": 0, "di": 1, "ann again": 60}
+
+
+async def test_a_waiter_moves_to_whichever_limit_binds(make, crowd):
+    limiter = make({"requests": TokenBucket(1, 1), "tokens": TokenBucket(100, 10)})
+    for name, tokens in enumerate([100, 50, 1, 1]):
+        await crowd.join([name], limiter, cost={"tokens": tokens})
+    await crowd.run(7)
+    assert crowd.served == {0: 0, 1: 5, 2: 6, 3: 7}
+    assert await remaining(limiter) == {"requests": 0, "tokens": 18}
+
+
+async def test_many_waiters_make_few_calls(drained, crowd):
+    limiter = await drained(TokenBucket(1, 0.25))
+    calls = crowd.count_calls()
+    for name in range(200):
+        crowd.add(name, limiter)
+    await crowd.run(50)
+    assert list(crowd.served.items()) == [(name, (name + 1) / 4) for name in range(200)]
+    assert len(calls) <= 2 * 200
+
+
+async def test_many_users_on_one_shared_limit_make_few_calls(make, crowd):
+    limiter = make({"org": LeakyBucket(4, 1), "user": TokenBucket(5, 1)})
+    calls = crowd.count_calls()
+    for name in range(200):
+        crowd.add(name, limiter, {"org": "acme", "user": str(name)})
+    await crowd.run(50)
+    assert list(crowd.served.items()) == [(name, name / 4) for name in range(200)]
+    assert len(calls) <= 3 * 200
+
+
+async def test_a_long_wait_costs_two_calls_a_second_however_many_wait(drained, crowd):
+    limiter = await drained(TokenBucket(1, 3600))
+    await crowd.join(range(50), limiter)
+    calls = crowd.count_calls()
+    await crowd.run(10)
+    assert len(calls) == 20

@@ -1,0 +1,99 @@
+"""Freed quota reaches this limiter's waiters at once."""
+
+import pytest
+
+from distlimit_async import BackendUnavailable, CostTooLarge, SlidingWindowLog, TokenBucket
+
+HOURLY = SlidingWindowLog(2, 3600)
+
+
+@pytest.mark.parametrize(
+    "free",
+    [
+        lambda limiter, permit: limiter.refund("k", cost=2),
+        lambda limiter, permit: permit.settle(0),
+        lambda limiter, permit: limiter.reset("k"),
+        lambda limiter, permit: limiter.with_limits("9/hour").refund("k", cost=2),
+    ],
+    ids=["refund", "settle", "reset", "tier"],
+)
+async def test_freed_quota(make, crowd, free):
+    limiter = make(HOURLY)
+    permit = await limiter.acquire("k", cost=2)
+    await crowd.join("abc", limiter)
+    await free(limiter, permit)
+    await crowd.run()
+    assert crowd.served == {"a": 0, "b": 0}
+
+
+async def test_a_refund_of_the_shared_limit_by_another_user(make, crowd):
+    limiter = make({"org": HOURLY, "user": HOURLY})
+    await limiter.charge({"org": "acme"}, cost=2)
+    await crowd.join("a", limiter, {"org": "acme", "user": "ann"})
+    await limiter.refund({"org": "acme", "user": "bob"}, cost=1)
+    await crowd.run()
+    assert crowd.served == {"a": 0}
+
+
+async def test_a_block_is_waited_out_or_lifted(make, crowd):
+    limiter = make(HOURLY)
+    for key in "ab":
+        await limiter.block(key, 10)
+        await crowd.join(key, limiter, key)
+    await limiter.unblock("a")
+    await crowd.run(10, step=1)
+    assert crowd.served == {"a": 0, "b": 10}
+
+
+async def test_a_block_on_one_user_does_not_hold_up_the_shared_limit(make, crowd):
+    limiter = make({"org": HOURLY, "user": HOURLY})
+    await limiter.block({"user": "ann"}, 10)
+    await crowd.join("a", limiter, {"org": "acme", "user": "ann"})
+    await crowd.join("b", limiter, {"org": "acme", "user": "bob"}, cost={"org": 2})
+    assert crowd.served == {"b": 0}
+
+
+async def test_a_raised_limit(drained, crowd):
+    limiter = await drained(HOURLY)
+    await crowd.join("abc", limiter)
+    limiter.update(SlidingWindowLog(4, 3600))
+    await crowd.run()
+    assert crowd.served == {"a": 0, "b": 0}
+
+
+async def test_a_lowered_limit_fails_only_those_who_no_longer_fit(drained, crowd):
+    limiter = await drained(TokenBucket(10, 10))
+    await crowd.join("a", limiter, cost=1)
+    await crowd.join(["large"], limiter, cost=6)
+    await crowd.join(["hurried"], limiter, max_wait=9)
+    await crowd.join("b", limiter)
+    limiter.update(TokenBucket(1, 10, burst=5))
+    await crowd.run()
+    assert {name: at for name, (at, _) in crowd.failed.items()} == {"large": 0, "hurried": 0}
+    assert isinstance(crowd.failed["large"][1], CostTooLarge)
+    await crowd.run(20, step=1)
+    assert list(crowd.served) == ["a", "b"]
+
+
+async def test_an_update_that_adds_a_limit_keeps_the_order(drained, crowd):
+    limiter = await drained(TokenBucket(1, 1))
+    await crowd.join("abc", limiter)
+    limiter.update([TokenBucket(1, 1), SlidingWindowLog(2, 10)])
+    await crowd.run(11)
+    assert crowd.served == {"a": 1, "b": 2, "c": 11}
+
+
+async def test_a_clock_that_steps_back_delays_but_does_not_strand(drained, crowd, clock):
+    limiter = await drained(TokenBucket(1, 1))
+    await crowd.join("ab", limiter)
+    clock.advance(-5)
+    await crowd.run(7)
+    assert crowd.served == {"a": 1, "b": 2}
+
+
+async def test_closing_the_backend_fails_its_waiters(drained, crowd, backend):
+    limiter = await drained(HOURLY)
+    await crowd.join("abc", limiter)
+    await backend.aclose()
+    assert [type(error) for _, error in crowd.failed.values()] == [BackendUnavailable] * 3
+    assert limiter.waiters == 0
