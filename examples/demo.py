@@ -2,11 +2,11 @@
 
 import argparse
 import asyncio
+import logging
 import sys
 import time
 import uuid
 from collections import Counter
-from contextlib import nullcontext
 
 from distlimit_async import (
     AsyncLimiter,
@@ -24,11 +24,11 @@ from distlimit_async import (
 NAME = f"demo-{uuid.uuid4().hex[:8]}"  # Each run starts with fresh counts, also on Redis.
 COLUMNS_A_SECOND = 20
 ALGORITHMS = {
-    TokenBucket: "a burst, then the refill rate",
+    TokenBucket: "a burst, then the rate",
     LeakyBucket: "evenly paced, no burst",
-    FixedWindow: "starts afresh on each clock second",
-    SlidingWindowLog: "never more than 5 in any second",
-    SlidingWindowCounter: "estimates that from two counters",
+    FixedWindow: "5 in each clock second",
+    SlidingWindowLog: "5 in any second",
+    SlidingWindowCounter: "an estimate of that",
 }
 
 
@@ -40,6 +40,7 @@ async def ask(backend):
             print(f"   allowed, {decision.remaining} left")
         else:
             print(f"   denied, retry in {decision.retry_after:.0f} s")
+    assert not decision
 
 
 async def wait(backend):
@@ -53,16 +54,19 @@ async def wait(backend):
 async def decorate(backend):
     print("\n3. Decorate a function: 1/hour for each phone")
     limiter = AsyncLimiter("1/hour", backend, name=NAME)
+    sent = []
 
     @limiter.throttle(key=lambda phone: phone, max_wait=0)
     async def send_code(phone):
         print(f"   code sent to {phone}")
+        sent.append(phone)
 
     for phone in ["555-0100", "555-0199", "555-0100"]:
         try:
             await send_code(phone)
         except RateLimitExceeded as error:
             print(f"   {phone} must wait {error.retry_after / 60:.0f} minutes")
+    assert sent == ["555-0100", "555-0199"]
 
 
 async def timeline(backend, algorithm):
@@ -84,7 +88,8 @@ async def compare(backend):
 
 
 async def main(url):
-    async with RedisBackend(url) if url else nullcontext(MemoryBackend()) as backend:
+    async with MemoryBackend() if url is None else RedisBackend(url) as backend:
+        await AsyncLimiter("1/s", backend, name=NAME).peek()  # A bad URL fails here, before output.
         print("Counting on Redis.\n" if url else "Counting in this process.\n")
         for part in (ask, wait, decorate, compare):
             await part(backend)
@@ -93,6 +98,7 @@ async def main(url):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("url", nargs="?", help="a Redis to count on, such as redis://localhost")
+    logging.disable(logging.WARNING)  # An outage is also logged; once is enough here.
     try:
         asyncio.run(main(parser.parse_args().url))
     except (LimiterError, ValueError) as error:

@@ -1,10 +1,13 @@
 """Every example runs, in process and on Redis. Each asserts its own results."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from tests.support.servers import Server
 
 FOLDER = Path(__file__).parents[1] / "examples"
 every_example = pytest.mark.parametrize("name", sorted(path.name for path in FOLDER.glob("*.py")))
@@ -32,3 +35,31 @@ def test_on_redis(name, server, redis_url):
     server.cli("CONFIG", "RESETSTAT")
     check(name, redis_url)
     assert "cmdstat_evalsha" in server.cli("INFO", "commandstats")
+
+
+def test_four_processes_send_batches(server, redis_url):
+    server.cli("CONFIG", "RESETSTAT")
+    check("four_processes.py", redis_url)
+    scripts = int(re.search(r"cmdstat_evalsha:calls=(\d+)", server.cli("INFO", "commandstats"))[1])
+    calls = 4 * (4 * 100 + 1000)
+    assert scripts < calls / 3
+
+
+def check_demo_refuses(url, reason):
+    result = run("demo.py", url)
+    assert (result.returncode, result.stdout) == (1, "")
+    (line,) = result.stderr.splitlines()
+    assert line.startswith("error: ")
+    assert reason in line
+
+
+@pytest.mark.parametrize("url", ["", "not a url"])
+def test_demo_explains_a_bad_url(url):
+    check_demo_refuses(url, "redis://")
+
+
+def test_demo_explains_a_server_that_it_cannot_use():
+    with Server("--requirepass", "right") as server:
+        check_demo_refuses(f"redis://:wrong@{server.address}", "password")
+        server.stop()
+        check_demo_refuses(server.url, f"{server.address} is unavailable")
