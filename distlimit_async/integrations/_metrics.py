@@ -1,0 +1,71 @@
+"""What the metrics observers share: which event moves which figure. A key is never a label."""
+
+import threading
+from abc import ABC, abstractmethod
+
+from distlimit_async.decision import Decision
+from distlimit_async.events import Decided, Event, OutageEnded, OutageStarted, Queued, Waited
+from distlimit_async.forks import restart_after_fork
+
+WAIT_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 900, 3600)
+BACKEND_BUCKETS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1)
+
+DECISIONS = "Calls decided, by limiter, limit and outcome."
+WAIT = "How long calls waited for their turn, of those that had to."
+BACKEND = "How long the backend took over a call's first answer."
+WAITERS = "Calls that are waiting for their turn."
+OUTAGE = "1 while the limiter's backend is unavailable, else 0."
+
+
+def _outcome(decision: Decision) -> str:
+    if decision.degraded:
+        return "degraded_allowed" if decision else "degraded_denied"
+    if decision:
+        return "shadowed" if decision.shadowed else "allowed"
+    return "blocked" if decision.blocked else "denied"
+
+
+class MetricsObserver(ABC):
+    """Turns events into measurements. One can serve any number of limiters."""
+
+    def __init__(self) -> None:
+        self._down: dict[str, bool] = {}
+        self._start_afresh()
+        restart_after_fork(self)
+
+    def __call__(self, event: Event) -> None:
+        limiter = event.limiter
+        if limiter not in self._down:
+            # So that a healthy limiter reads 0, rather than being absent.
+            self._down.setdefault(limiter, False)
+            self._add_waiters(limiter, 0)
+            self._add_outage(limiter, 0)
+        match event:
+            case Decided(decision=decision):
+                outcome = _outcome(decision)
+                self._decided(limiter, decision.limit_name, outcome, event.backend_seconds)
+            case Queued():
+                self._add_waiters(limiter, 1)
+            case Waited():
+                self._add_waiters(limiter, -1)
+                self._waited(limiter, "admitted" if event.admitted else "abandoned", event.seconds)
+            case OutageStarted() | OutageEnded():
+                # Limiters of one name each report an outage, and a new one may see only its end.
+                with self._lock:
+                    was, self._down[limiter] = self._down[limiter], isinstance(event, OutageStarted)
+                    self._add_outage(limiter, self._down[limiter] - was)
+
+    @abstractmethod
+    def _decided(self, limiter: str, limit: str, outcome: str, seconds: float) -> None: ...
+
+    @abstractmethod
+    def _waited(self, limiter: str, outcome: str, seconds: float) -> None: ...
+
+    @abstractmethod
+    def _add_waiters(self, limiter: str, change: int) -> None: ...
+
+    @abstractmethod
+    def _add_outage(self, limiter: str, change: int) -> None: ...
+
+    def _start_afresh(self) -> None:
+        self._lock = threading.Lock()

@@ -1,0 +1,88 @@
+"""An observer that keeps Prometheus metrics."""
+
+import threading
+from weakref import WeakKeyDictionary
+
+from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histogram
+
+from distlimit_async.integrations import _metrics
+
+__all__ = ["PrometheusObserver"]
+
+
+class _Instruments:
+    def __init__(self) -> None:
+        self.decisions = Counter(
+            "distlimit_decisions",
+            _metrics.DECISIONS,
+            ["limiter", "limit", "outcome"],
+            registry=None,
+        )
+        self.wait = Histogram(
+            "distlimit_wait_seconds",
+            _metrics.WAIT,
+            ["limiter", "outcome"],
+            buckets=_metrics.WAIT_BUCKETS,
+            registry=None,
+        )
+        self.backend = Histogram(
+            "distlimit_backend_seconds",
+            _metrics.BACKEND,
+            ["limiter"],
+            buckets=_metrics.BACKEND_BUCKETS,
+            registry=None,
+        )
+        self.waiters = Gauge(
+            "distlimit_waiters",
+            _metrics.WAITERS,
+            ["limiter"],
+            multiprocess_mode="livesum",
+            registry=None,
+        )
+        self.outage = Gauge(
+            "distlimit_outage",
+            _metrics.OUTAGE,
+            ["limiter"],
+            multiprocess_mode="livemax",
+            registry=None,
+        )
+
+
+# A registry takes each name once, so the observers on it share their instruments.
+_by_registry: WeakKeyDictionary[CollectorRegistry, _Instruments] = WeakKeyDictionary()
+_registering = threading.Lock()
+
+
+class PrometheusObserver(_metrics.MetricsObserver):
+    """Counts decisions, waits, backend time, waiters and outages. Pass it in `observers`.
+
+    Args:
+        registry: Where the metrics are registered. Several observers may share one.
+    """
+
+    def __init__(self, registry: CollectorRegistry = REGISTRY) -> None:
+        if not isinstance(registry, CollectorRegistry):
+            raise TypeError(f"registry must be a CollectorRegistry, not {registry!r}")
+        super().__init__()
+        with _registering:
+            if registry not in _by_registry:
+                instruments = _Instruments()
+                for instrument in vars(instruments).values():
+                    registry.register(instrument)
+                _by_registry[registry] = instruments
+        self._instruments = _by_registry[registry]
+
+    def _decided(self, limiter: str, limit: str, outcome: str, seconds: float) -> None:
+        self._instruments.decisions.labels(limiter, limit, outcome).inc()
+        self._instruments.backend.labels(limiter).observe(seconds)
+
+    def _waited(self, limiter: str, outcome: str, seconds: float) -> None:
+        self._instruments.wait.labels(limiter, outcome).observe(seconds)
+
+    def _add_waiters(self, limiter: str, change: int) -> None:
+        self._instruments.waiters.labels(limiter).inc(change)
+
+    def _add_outage(self, limiter: str, change: int) -> None:
+        gauge = self._instruments.outage.labels(limiter)
+        if change:
+            gauge.set(change > 0)

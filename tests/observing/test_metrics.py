@@ -1,0 +1,162 @@
+"""Both observers, judged by what the real libraries export."""
+
+import asyncio
+import os
+import subprocess
+import sys
+
+import pytest
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.multiprocess import MultiProcessCollector
+from prometheus_client.parser import text_string_to_metric_families
+
+from distlimit_async import AsyncLimiter, MemoryBackend, RedisBackend
+from distlimit_async.events import OutageEnded
+from distlimit_async.integrations.otel import OpenTelemetryObserver
+from distlimit_async.integrations.prometheus import PrometheusObserver
+from tests.observing.steps import recover, until
+from tests.support.servers import Server
+
+
+def by_values(labels):
+    return " ".join(
+        labels[name] for name in sorted(labels, key=["limiter", "limit", "outcome"].index)
+    )
+
+
+class Prometheus:
+    def __init__(self):
+        self.registry = CollectorRegistry()
+
+    def observer(self):
+        return PrometheusObserver(self.registry)
+
+    def export(self):
+        return generate_latest(self.registry).decode()
+
+    def values(self, name):
+        name = f"distlimit_{name}" + "_total" * (name == "decisions")
+        families = text_string_to_metric_families(self.export())
+        return {by_values(s.labels): s.value for f in families for s in f.samples if s.name == name}
+
+    def timings(self, name):
+        counts, sums = self.values(f"{name}_seconds_count"), self.values(f"{name}_seconds_sum")
+        return {labels: (counts[labels], sums[labels]) for labels in counts}
+
+
+class OpenTelemetry:
+    def __init__(self):
+        self.reader = InMemoryMetricReader()
+        self.provider = MeterProvider([self.reader], shutdown_on_exit=False)
+
+    def observer(self):
+        return OpenTelemetryObserver(self.provider)
+
+    def export(self):
+        return self.reader.get_metrics_data().to_json()
+
+    def points(self, name):
+        metrics = self.reader.get_metrics_data().resource_metrics[0].scope_metrics[0].metrics
+        found = [metric for metric in metrics if metric.name == f"distlimit.{name}"]
+        return {by_values(p.attributes): p for metric in found for p in metric.data.data_points}
+
+    def values(self, name):
+        return {labels: point.value for labels, point in self.points(name).items()}
+
+    def timings(self, name):
+        return {labels: (p.count, p.sum) for labels, p in self.points(f"{name}.duration").items()}
+
+
+@pytest.fixture(params=[Prometheus, OpenTelemetry])
+def metrics(request):
+    return request.param()
+
+
+async def test_decisions_by_limiter_limit_and_outcome(metrics):
+    limits = {"org": "9/hour", "user": "2/hour"}
+    api = AsyncLimiter(limits, name="api", observers=[metrics.observer()])
+    trial = AsyncLimiter("1/hour", name="trial", shadow=True, observers=[metrics.observer()])
+    for _ in range(3):
+        await api.try_acquire("private")
+        await trial.try_acquire("private")
+    await api.block({"org": "hidden"}, 60)
+    await api.try_acquire("hidden")
+    assert metrics.values("decisions") == {
+        "api user allowed": 2,
+        "api user denied": 1,
+        "api org blocked": 1,
+        "trial 1h allowed": 1,
+        "trial 1h shadowed": 2,
+    }
+    count, seconds = metrics.timings("backend")["api"]
+    assert count == 4 and seconds > 0
+    assert metrics.values("waiters") == metrics.values("outage") == {"api": 0, "trial": 0}
+    assert "private" not in metrics.export() and "hidden" not in metrics.export()
+
+
+async def test_waiters_and_waiting_time(metrics, clock):
+    backend = MemoryBackend(clock=clock)
+    limiter = AsyncLimiter("1/minute", backend, name="api", observers=[metrics.observer()])
+    await limiter.acquire()
+    first, second = (asyncio.create_task(limiter.acquire()) for _ in range(2))
+    await until(lambda: limiter.waiters == 2)
+    assert metrics.values("waiters") == {"api": 2}
+    clock.advance(60)
+    await first
+    assert metrics.values("waiters") == {"api": 1}
+    clock.advance(5)
+    second.cancel()
+    await asyncio.wait([second])
+    assert metrics.values("waiters") == {"api": 0}
+    assert metrics.timings("wait") == {"api admitted": (1, 60), "api abandoned": (1, 65)}
+
+
+async def test_outage_state(metrics):
+    options = {"name": "api", "observers": [metrics.observer()]}
+    with Server() as server:
+        async with RedisBackend(server.url, timeout=30) as backend:
+            lenient = AsyncLimiter("9/hour", backend, on_outage="allow", **options)
+            strict = AsyncLimiter("9/hour", backend, on_outage="deny", **options)
+            server.stop()
+            await lenient.try_acquire()
+            await strict.try_acquire()
+            assert metrics.values("decisions") == {
+                "api 1h degraded_allowed": 1,
+                "api 1h degraded_denied": 1,
+            }
+            assert metrics.values("outage") == metrics.values("outage") == {"api": 1}
+            await recover(server, lenient)
+            assert metrics.values("outage") == {"api": 0}
+
+
+def test_the_end_of_an_outage_whose_start_was_missed(metrics):
+    metrics.observer()(OutageEnded("api", 3))
+    assert metrics.values("outage") == {"api": 0}
+
+
+async def test_opentelemetry_buckets_are_in_seconds():
+    metrics = OpenTelemetry()
+    await AsyncLimiter("1/s", observers=[metrics.observer()]).acquire()
+    assert metrics.points("backend.duration")["default"].explicit_bounds[0] == 0.0001
+
+
+def test_prometheus_adds_up_worker_processes(tmp_path):
+    worker = (
+        "import asyncio, distlimit_async as d, distlimit_async.integrations.prometheus as p\n"
+        "asyncio.run(d.AsyncLimiter('1/s', observers=[p.PrometheusObserver()]).acquire())"
+    )
+    for _ in range(2):
+        environment = {**os.environ, "PROMETHEUS_MULTIPROC_DIR": str(tmp_path)}
+        subprocess.run([sys.executable, "-c", worker], env=environment, check=True)
+    metrics = Prometheus()
+    MultiProcessCollector(metrics.registry, str(tmp_path))
+    assert metrics.values("decisions") == {"default 1s allowed": 2}
+    assert metrics.values("waiters") == metrics.values("outage") == {"default": 0}
+
+
+@pytest.mark.parametrize("observer", [PrometheusObserver, OpenTelemetryObserver])
+def test_a_wrong_argument(observer):
+    with pytest.raises(TypeError, match="not 'api'"):
+        observer("api")
