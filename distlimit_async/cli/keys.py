@@ -1,0 +1,122 @@
+"""The commands that read or change one key."""
+
+from collections.abc import Sequence
+
+import click
+from rich.text import Text
+
+from distlimit_async import AsyncLimiter, Decision
+from distlimit_async.cli import mismatch, naming, output
+from distlimit_async.cli.output import Failure, shown, spell
+from distlimit_async.cli.values import cost_option, duration, limit_option, read_cost, read_key
+from distlimit_async.policy import Cost, Key
+
+
+@click.command()
+@click.argument("text", metavar="KEY")
+@limit_option
+@cost_option
+@output.json_option
+@naming.options
+def peek(text: str, limits: Sequence[str], costs: Sequence[str], as_json: bool) -> None:
+    """Show whether a call on KEY would fit, and if not, why. This charges nothing."""
+    limiter, cost = naming.limiter(), read_cost(costs)
+    key = read_key(limiter, text, limits)
+
+    async def work() -> Decision:
+        decision = await _look(limiter, key, cost)
+        # A block is the answer whatever the limits are.
+        await mismatch.check(limiter, key, refuse=not decision.blocked)
+        return decision
+
+    decision = naming.complete(naming.backend_of(limiter), work())
+    if limiter.shadow and not decision:
+        output.say("the limiter is in shadow mode, so it lets this call through all the same")
+    if as_json:
+        output.print_json({"key": key} | output.fields(decision))
+        return
+    table = output.table(*output.FIGURES, "Strategy")
+    for name, status in decision.limits.items():
+        table.add_row(*output.figures(name, status), Text(repr(status.strategy)))
+    output.console().print(Text(f"{shown(key)}: {_verdict(decision)}"), table)
+
+
+@click.command()
+@click.argument("text", metavar="KEY")
+@limit_option
+@naming.options
+def reset(text: str, limits: Sequence[str]) -> None:
+    """Forget KEY's usage. A block stays."""
+    limiter = naming.limiter()
+    key = read_key(limiter, text, limits)
+
+    async def work() -> Decision:
+        await mismatch.check(limiter, key, refuse=True)
+        await limiter.reset(key)
+        return await _look(limiter, key)
+
+    after = naming.complete(naming.backend_of(limiter), work())
+    still = f", but still {_verdict(after)}; unblock lifts that" if after.blocked else ""
+    click.echo(f"{shown(key)}: reset{still}")
+
+
+@click.command()
+@click.argument("text", metavar="KEY")
+@click.argument("seconds", metavar="DURATION", type=duration)
+@limit_option
+@naming.options
+def block(text: str, seconds: float, limits: Sequence[str]) -> None:
+    """Deny KEY for DURATION: 90, 15m, 1h30m, forever. A longer block stays as it is."""
+    if not seconds:
+        raise click.UsageError("a block must last longer than 0; to lift one, use unblock")
+    limiter = naming.limiter()
+    key = read_key(limiter, text, limits)
+
+    async def work() -> Decision:
+        await mismatch.check(limiter, key, refuse=False)
+        await limiter.block(key, seconds)
+        return await _look(limiter, key)
+
+    after = naming.complete(naming.backend_of(limiter), work())
+    longer = after.retry_after > seconds
+    already = f", and was already denied for {spell(after.retry_after)}" if longer else ""
+    span = "100 years" if seconds == float("inf") else spell(seconds)
+    click.echo(f"{shown(key)}: blocked for {span}{already}")
+
+
+@click.command()
+@click.argument("text", metavar="KEY")
+@limit_option
+@naming.options
+def unblock(text: str, limits: Sequence[str]) -> None:
+    """Lift KEY's block. Its usage stays."""
+    limiter = naming.limiter()
+    key = read_key(limiter, text, limits)
+
+    async def work() -> tuple[Decision, Decision]:
+        before = await _look(limiter, key)
+        await mismatch.check(limiter, key, refuse=False)
+        await limiter.unblock(key)
+        return before, await _look(limiter, key)
+
+    before, after = naming.complete(naming.backend_of(limiter), work())
+    if after.blocked:
+        raise Failure(f"{shown(key)} is still blocked, as a whole key; unblock it without --limit")
+    still = "" if after else f", but is {_verdict(after)}"
+    click.echo(f"{shown(key)}: {'unblocked' if before.blocked else 'was not blocked'}{still}")
+
+
+async def _look(limiter: AsyncLimiter, key: Key, cost: Cost = 1) -> Decision:
+    """Peek at the limits that the key names, with no shadow or outage policy to colour it."""
+    chosen = {n: s for n, s in limiter.limits.items() if isinstance(key, str) or n in key}
+    limits = chosen if limiter._policy.named else list(chosen.values())
+    return await AsyncLimiter(limits, limiter.backend, name=limiter.name).peek(key, cost=cost)
+
+
+def _verdict(decision: Decision) -> str:
+    if decision:
+        return "allowed"
+    wait = spell(decision.retry_after)
+    if decision.blocked:
+        return f"blocked for {wait}"
+    return f"denied by limit {shown(decision.limit_name)} for {wait}"

@@ -1,0 +1,108 @@
+"""Notices when the options do not describe what is stored.
+
+A wrong name, period or strategy names counts that nobody writes, so every key would look fresh.
+"""
+
+from collections.abc import Collection
+
+from redis.exceptions import ResponseError
+
+from distlimit_async import AsyncLimiter, BackendMisconfigured, RedisBackend
+from distlimit_async.backends.redis import layout, survey
+from distlimit_async.cli.naming import STRATEGIES, backend_of
+from distlimit_async.cli.output import Failure, say
+from distlimit_async.policy import Key
+
+Kind = tuple[str, str]  # of a count: its limit's name, and its strategy's shape
+
+_MOST_PAGES, _MOST_ENTRIES = 200, 5000  # of a sample
+_MOST_LISTED = 8
+_ADVICE = "check --rate and --strategy, or name the limiter or its tier with --limiter"
+
+
+def kinds_of(limiter: AsyncLimiter) -> set[Kind]:
+    return {(name, strategy.shape) for name, strategy in limiter.limits.items()}
+
+
+def kinds_in(entries: Collection[survey.Entry]) -> set[Kind]:
+    return {(entry.limit, entry.shape) for entry in entries if entry.limit and entry.shape}
+
+
+def differs(whose: str, stored: set[Kind], limiter: AsyncLimiter) -> str:
+    """The message for counts that are all of other kinds than the limiter's."""
+    return f"{whose} counted by {_told(stored)}, not by {_told(kinds_of(limiter))}; {_ADVICE}"
+
+
+def leaves_out(whose: str, others: set[Kind]) -> str:
+    """The message for counts of other kinds beside the limiter's."""
+    return f"{whose} also counted by {_told(others)}, which the limits given leave out"
+
+
+async def nothing_stored(limiter: AsyncLimiter) -> str:
+    """The message for a name that nothing was found under."""
+    backend = backend_of(limiter)
+    names = {entry.namespace for entry in await _sample(backend, None)} - {limiter.name}
+    found = f"; there is under {_listed([repr(name) for name in names])}" if names else ""
+    return f"found nothing under the name {limiter.name!r} and prefix {backend.prefix!r}{found}"
+
+
+async def check(limiter: AsyncLimiter, key: Key, *, refuse: bool) -> None:
+    """Voice any doubt. With `refuse`, fail if the key has counts but none is the limiter's."""
+    backend, ours = backend_of(limiter), kinds_of(limiter)
+    try:
+        entries = await _sample(backend, limiter.name)
+    except BackendMisconfigured as error:
+        if not isinstance(error.__cause__, ResponseError):
+            raise
+        await limiter.peek(cost=0)  # if the limiter cannot work either, that is the one error
+        say(f"could not compare the limits with what is stored: {error.__cause__}")
+        return
+    if not entries:
+        await limiter.peek(cost=0)  # so that a cluster's node is not taken for a whole server
+        say(await nothing_stored(limiter))
+        return
+    in_use, doubts = kinds_in(entries), []
+    for text in sorted({key} if isinstance(key, str) else set(key.values())):
+        entry = survey.Entry(limiter.name, layout.key_text(text), None, None)
+        stored = {
+            (limit, shape)
+            for limit, shape in (in_use | ours if in_use - ours else ())
+            if await survey.holds(backend, entry._replace(limit=limit, shape=shape))
+        }
+        if stored and not stored & ours:
+            doubts.append(differs(f"the key {text!r} is", stored, limiter))
+            if refuse:
+                raise Failure(doubts[-1])
+        elif stored - ours:
+            doubts.append(leaves_out(f"the key {text!r} is", stored - ours))
+    if not doubts and in_use and not in_use & ours:
+        doubts.append(differs(f"other keys of {limiter.name!r} are", in_use, limiter))
+    for doubt in doubts:
+        say(doubt)
+
+
+async def _sample(backend: RedisBackend, namespace: str | None) -> list[survey.Entry]:
+    """All the entries of a small database, and the first of a large one."""
+    entries: list[survey.Entry] = []
+    pages = 0
+    async for page in survey.scan(backend, namespace):
+        entries += page.entries
+        if (pages := pages + 1) >= _MOST_PAGES or len(entries) >= _MOST_ENTRIES:
+            break
+    return entries
+
+
+def _told(kinds: set[Kind]) -> str:
+    names = {strategy.code: name for name, strategy in STRATEGIES.items()}
+    names["cw"] = "calendar-window"
+    told = []
+    for limit, shape in kinds:
+        code, _, period = shape.partition("-")
+        named = "" if limit == period.partition("-")[0] else f" named {limit!r}"
+        told.append(f"{names.get(code, code)} per {period}{named}")
+    return _listed(told)
+
+
+def _listed(items: list[str]) -> str:
+    more = f" and {len(items) - _MOST_LISTED} more" if len(items) > _MOST_LISTED else ""
+    return " and ".join(sorted(items)[:_MOST_LISTED]) + more

@@ -1,0 +1,156 @@
+"""The options that name a limiter, and the limiter that they name."""
+
+import asyncio
+import os
+import pkgutil
+import re
+import sys
+from collections.abc import Callable, Coroutine
+from contextlib import redirect_stdout
+from typing import Any, TypeVar
+
+import click
+
+from distlimit_async import (
+    AsyncLimiter,
+    FixedWindow,
+    LeakyBucket,
+    RedisBackend,
+    SlidingWindowCounter,
+    SlidingWindowLog,
+    Strategy,
+    TokenBucket,
+)
+from distlimit_async.cli.values import by_name, duration
+
+F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
+
+URL_VARIABLE = "DISTLIMIT_REDIS_URL"
+STRATEGIES: dict[str, type[Strategy]] = {
+    "sliding-window-log": SlidingWindowLog,
+    "sliding-window-counter": SlidingWindowCounter,
+    "fixed-window": FixedWindow,
+    "token-bucket": TokenBucket,
+    "leaky-bucket": LeakyBucket,
+}
+
+_TIMEOUT = 5
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "limiter": {"metavar": "MODULE:ATTRIBUTE", "help": "Import your program's own limiter."},
+    "redis": {"metavar": "URL", "help": f"The server.  [default: ${URL_VARIABLE}]"},
+    "name": {"metavar": "NAME", "help": "The limiter's name."},
+    "rate": {
+        "metavar": "[NAME=]RATE",
+        "multiple": True,
+        "help": "A limit, like 100/minute or user=10/s. Repeatable.",
+    },
+    "strategy": {"metavar": "NAME", "help": f"{', '.join(STRATEGIES)}.  [default: the first]"},
+    "prefix": {"metavar": "PREFIX", "help": "The backend's prefix.  [default: dl]"},
+    "timeout": {
+        "metavar": "DURATION",
+        "type": duration,
+        "help": f"How long to wait for a silent server.  [default: {_TIMEOUT}]",
+    },
+}
+
+
+def options(command: F) -> F:
+    """Give a command the options. Their values are kept aside, for the functions below."""
+    for name, settings in reversed(_OPTIONS.items()):
+        command = click.option(f"--{name}", expose_value=False, callback=_keep, **settings)(command)
+    return command
+
+
+def limiter() -> AsyncLimiter:
+    """The limiter that the options name. Its backend is a `RedisBackend`."""
+    given = _given()
+    if "limiter" in given:
+        return _imported(given)
+    backend = _backend(given)
+    if missing := [f"--{name}" for name in ("name", "rate") if name not in given]:
+        raise click.UsageError(f"give {' and '.join(missing)}, or --limiter MODULE:ATTRIBUTE")
+    rates = given["rate"]
+    limits = by_name("--rate", rates) if any("=" in rate for rate in rates) else rates
+    strategy = _strategy(given.get("strategy", "sliding-window-log"))
+    return AsyncLimiter(limits, backend, name=given["name"], strategy=strategy)
+
+
+def server() -> tuple[RedisBackend, str | None]:
+    """The backend, and the limiter's name if there is one: for a command that needs no limits."""
+    given = _given()
+    if "limiter" in given:
+        found = _imported(given)
+        return backend_of(found), found.name
+    return _backend(given), given.get("name")
+
+
+def backend_of(limiter: AsyncLimiter) -> RedisBackend:
+    if not isinstance(limiter.backend, RedisBackend):
+        raise click.UsageError(
+            f"the limiter {limiter.name!r} is on a {type(limiter.backend).__name__}, whose counts "
+            "no other process can reach; distlimit needs one on a RedisBackend"
+        )
+    return limiter.backend
+
+
+def complete(backend: RedisBackend, work: Coroutine[Any, Any, T]) -> T:
+    """Run the command's work, and close the backend."""
+
+    async def then_close() -> T:
+        async with backend:
+            return await work
+
+    return asyncio.run(then_close())
+
+
+def _given() -> dict[str, Any]:
+    given: dict[str, Any] = click.get_current_context().meta.setdefault(__name__, {})
+    return given
+
+
+def _keep(context: click.Context, option: click.Parameter, value: Any) -> None:
+    name, given = str(option.name), context.meta.setdefault(__name__, {})
+    if context.get_parameter_source(name) is click.core.ParameterSource.COMMANDLINE:
+        given[name] = given.get(name, ()) + value if option.multiple else value
+
+
+def _backend(given: dict[str, Any]) -> RedisBackend:
+    if not (url := given.get("redis", os.environ.get(URL_VARIABLE))):
+        raise click.UsageError(
+            f"give --redis URL (or set {URL_VARIABLE}), or --limiter MODULE:ATTRIBUTE"
+        )
+    # The start of such a password would be read as a port, and be printed as one.
+    if re.match(r"[^/]*://[^/?#@]*:[^/?#@]*(#|[/?](?!.*password=)).*@", url, re.DOTALL):
+        raise click.UsageError("the /, ? and # of the Redis URL's password must be %-encoded")
+    return RedisBackend(
+        url, prefix=given.get("prefix", "dl"), timeout=given.get("timeout", _TIMEOUT)
+    )
+
+
+def _strategy(text: str) -> type[Strategy]:
+    for strategy in STRATEGIES.values():
+        if re.sub(r"[-_\s]", "", text).lower() == strategy.__name__.lower():
+            return strategy
+    raise click.UsageError(
+        f"--strategy must be one of {', '.join(STRATEGIES)}, not {text!r}; "
+        "for any other, or one with options, use --limiter"
+    )
+
+
+def _imported(given: dict[str, Any]) -> AsyncLimiter:
+    path = given["limiter"].strip()
+    if others := [f"--{name}" for name in given if name != "limiter"]:
+        raise click.UsageError(f"--limiter brings its own settings; leave out {', '.join(others)}")
+    if not re.fullmatch(r"[\w.]+(?<!\.py):[\w.]+", path):
+        raise click.UsageError(f"write --limiter like package.module:attribute, not {path!r}")
+    sys.path.insert(0, os.getcwd())  # as under `python -m`
+    try:
+        with redirect_stdout(sys.stderr):  # what a module prints is no part of our output
+            found = pkgutil.resolve_name(path)
+    except (Exception, SystemExit) as error:
+        raise click.UsageError(f"cannot import {path}: {type(error).__name__}: {error}") from None
+    if not isinstance(found, AsyncLimiter):
+        raise click.UsageError(f"{path} is a {type(found).__name__}, not an AsyncLimiter")
+    backend_of(found)
+    return found

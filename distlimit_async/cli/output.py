@@ -1,0 +1,110 @@
+"""Printing. A key stays text whatever it holds, and a message never shows a password."""
+
+import json
+import re
+import sys
+
+import click
+from rich.console import Console
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from distlimit_async.decision import Decision, LimitStatus
+from distlimit_async.policy import Key
+
+FIGURES = ("Limit", "Usage", "", "Remaining", "Retry after", "Reset after")
+
+_SECRETS = re.compile(r"(?<=://).*(?=@)|(?<=password=)[^&]*", re.IGNORECASE | re.DOTALL)
+_UNWRAPPED = 10_000  # columns
+_STATUS_FIELDS = ("remaining", "capacity", "retry_after", "reset_after")
+_FIELDS = ("allowed", *_STATUS_FIELDS, "limit_name", "blocked", "degraded", "shadowed")
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+class Failure(click.ClickException):
+    """Ends the command with one line and this status."""
+
+    def __init__(self, message: str, status: int = 1) -> None:
+        super().__init__(message)
+        self.exit_code = status  # type: ignore[misc,unused-ignore]
+
+
+def one_line(message: str) -> str:
+    """A message that may quote arguments, errors or stored names, made safe to print."""
+    words = " ".join(_SECRETS.sub("***", message).splitlines())
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in words)
+
+
+def say(message: str) -> None:
+    """Report an error or a doubt, on standard error."""
+    click.echo(f"distlimit: {one_line(message)}", err=True)
+
+
+def shown(key: Key) -> str:
+    """A key as it is, or as a Python literal where that would hide or do something."""
+    if not isinstance(key, str):
+        return " ".join(f"{shown(limit)}={shown(text)}" for limit, text in key.items())
+    plain = key and key.isprintable() and key == key.strip() and key[0] not in "'\""
+    return key if plain else repr(key)
+
+
+def spell(seconds: float) -> str:
+    """A duration, to the two units that matter: `250ms`, `12.5s`, `1h30m`."""
+    if seconds < 0.9995:
+        return f"{max(round(seconds * 1000), 1)}ms" if seconds else "-"
+    if seconds < 59.95:
+        return f"{round(seconds, 1):g}s"
+    for large, size, small, step in ("m", 60, "s", 1), ("h", 60, "m", 60), ("d", 24, "h", 3600):
+        whole, rest = divmod(round(seconds / step), size)
+        text = f"{whole:,}{large}" + (f"{rest}{small}" if rest else "")
+        if whole < (60 if large == "m" else 24):
+            break
+    return text
+
+
+def usage(status: LimitStatus) -> float:
+    """The share of a limit that is spent."""
+    return 1 - status.remaining / status.capacity
+
+
+def figures(name: str, status: LimitStatus) -> list[Text | ProgressBar]:
+    """One limit's cells, under `FIGURES`."""
+    share = usage(status)
+    colour = "red" if share >= 0.9 else "yellow" if share >= 0.7 else "green"
+    return [
+        Text(shown(name)),
+        ProgressBar(1, share, width=12, complete_style=colour, finished_style=colour),
+        Text(f"{(status.capacity - status.remaining) * 100 // status.capacity}%", justify="right"),
+        Text(f"{status.remaining:,} of {status.capacity:,}"),
+        Text(spell(status.retry_after)),
+        Text(spell(status.reset_after)),
+    ]
+
+
+def table(*headings: str) -> Table:
+    plain = Table(box=None, pad_edge=False, header_style="bold")
+    for heading in headings:
+        plain.add_column(heading, overflow="fold")
+    return plain
+
+
+def console() -> Console:
+    """Standard output. Lines are wrapped only on a terminal."""
+    width = None if sys.stdout.isatty() else _UNWRAPPED
+    return Console(width=width, markup=False, emoji=False, highlight=False)
+
+
+def fields(decision: Decision) -> dict[str, object]:
+    """A decision for JSON, under its own field names."""
+    limits = {
+        name: {field: getattr(status, field) for field in _STATUS_FIELDS}
+        | {"strategy": repr(status.strategy)}
+        for name, status in decision.limits.items()
+    }
+    return {field: getattr(decision, field) for field in _FIELDS} | {"limits": limits}
+
+
+def print_json(value: object) -> None:
+    click.echo(json.dumps(value, indent=2))

@@ -1,0 +1,89 @@
+"""Reads what operators type for a duration, a key and a cost."""
+
+import math
+import re
+from collections.abc import Sequence
+
+import click
+
+from distlimit_async.limiter import AsyncLimiter
+from distlimit_async.policy import Cost, Key
+from distlimit_async.rates import parse_rates
+from distlimit_async.units import CENTURY, SECOND
+
+_NUMBER = r"(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)"
+_TERM = rf"({_NUMBER}) ?([a-z]+) ?"
+
+limit_option = click.option(
+    "--limit",
+    "limits",
+    multiple=True,
+    metavar="NAME[=KEY]",
+    help="Make the key a mapping: this named limit, with KEY or a key of its own. Repeatable.",
+)
+cost_option = click.option(
+    "--cost",
+    "costs",
+    multiple=True,
+    metavar="[NAME=]N",
+    help="The call's cost, for every limit or for a named one. Repeatable.  [default: 1]",
+)
+
+
+def duration(text: str) -> float:
+    """Seconds, from `90`, `15m`, `1h30m`, `2 days` or `forever`."""
+    words = " ".join(text.lower().split())
+    rule = f"write a duration like 90, 15m, 1h30m or 7d (ms, s, m, h, d, w), not {text!r}"
+    if words in ("forever", "inf"):
+        return math.inf
+    if re.fullmatch(_NUMBER, words):
+        words += "s"
+    if not re.fullmatch(f"(?:{_TERM})+", words):
+        raise ValueError(rule)
+    try:
+        terms = re.findall(_TERM, words)
+        seconds = sum(float(n) * parse_rates(f"1/{unit}")[0][1] for n, unit in terms)
+    except ValueError:
+        raise ValueError(rule) from None
+    if seconds * SECOND > CENTURY:
+        raise ValueError(f"a duration is at most 100 years, or 'forever', not {text!r}")
+    return seconds
+
+
+def by_name(option: str, items: Sequence[str]) -> dict[str, str]:
+    """Read the values of a repeated option that are each `NAME=VALUE`."""
+    found = {}
+    for item in items:
+        name, equals, value = item.partition("=")
+        if not equals:
+            raise click.UsageError(f"{option} {item!r} needs a limit's name too: NAME={item}")
+        if (name := name.strip()) in found:
+            raise click.UsageError(f"{option} names {name!r} twice")
+        found[name] = value
+    return found
+
+
+def read_key(limiter: AsyncLimiter, key: str, limits: Sequence[str]) -> Key:
+    """KEY itself, or the mapping that `--limit` makes of it."""
+    if not limits:
+        return key
+    if not limiter._policy.named:
+        raise click.UsageError("--limit needs limits with names, like --rate user=10/s")
+    if all("=" in item for item in limits):
+        raise click.UsageError(f"no limit gets the key {key!r}; give one --limit without '='")
+    items = [item if "=" in item else f"{item}={key}" for item in limits]
+    return limiter._policy.keys(by_name("--limit", items))
+
+
+def read_cost(costs: Sequence[str]) -> Cost:
+    if not costs:
+        return 1
+    if len(costs) == 1 and "=" not in costs[0]:
+        return _amount(costs[0])
+    return {name: _amount(text) for name, text in by_name("--cost", costs).items()}
+
+
+def _amount(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,20}|[0-9]{1,3}([,_][0-9]{3}){1,6}", text.strip()):
+        raise click.UsageError(f"--cost must be a whole number from 0 up, not {text!r}")
+    return int(text.replace(",", ""))
