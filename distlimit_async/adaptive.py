@@ -44,8 +44,10 @@ class AdaptiveCost:
     ) -> None:
         if not 0 < (span := microseconds("unit", unit)) < FOREVER:
             raise ValueError(f"unit must be a finite time above 0, not {unit!r}")
-        if not 0 < smoothing <= 1:
-            raise ValueError(f"smoothing must be above 0 and at most 1, not {smoothing!r}")
+        if not (isinstance(smoothing, int | float) and 0 < smoothing <= 1):
+            raise ValueError(f"smoothing must be a number above 0, up to 1, not {smoothing!r}")
+        if not callable(clock):
+            raise TypeError(f"clock must be a function that returns seconds, not {clock!r}")
         self._unit = span / SECOND
         self.clock = clock
         self.endpoint: str | None = None
@@ -57,6 +59,8 @@ class AdaptiveCost:
 
     def named(self, endpoint: str) -> Self:
         """The same table, with every call counted as `endpoint`."""
+        if not (isinstance(endpoint, str) and endpoint):
+            raise ValueError(f"an endpoint's name must be some text, not {endpoint!r}")
         view = copy.copy(self)
         view.endpoint = endpoint
         return view

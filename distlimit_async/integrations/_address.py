@@ -1,7 +1,7 @@
 """Who sent a request: the peer, or the address that a trusted proxy vouches for."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection
 from functools import lru_cache
 from ipaddress import (
     IPv4Address,
@@ -12,12 +12,13 @@ from ipaddress import (
     ip_network,
 )
 
-from ._options import Scope
+from distlimit_async.integrations._options import Scope, listed
 
 Address = IPv4Address | IPv6Address
 Network = IPv4Network | IPv6Network
 
 _UNIX = "unix"  # The peer of a Unix socket, which has no address.
+_HEADER_NAME = re.compile(r"[A-Za-z0-9-]+")
 _WITH_PORT = re.compile(r"\[(.+)\](?::\w+)?|([^:]+):\w+")
 _FORWARDED_FOR = re.compile(r'(?:^|;)\s*for="?([^";]*)', re.IGNORECASE)
 
@@ -25,9 +26,10 @@ _FORWARDED_FOR = re.compile(r'(?:^|;)\s*for="?([^";]*)', re.IGNORECASE)
 class Proxies:
     """The peers whose forwarding header is believed."""
 
-    def __init__(self, trusted: str | Iterable[str | Address | Network], header: str) -> None:
-        entries = trusted.split(",") if isinstance(trusted, str) else trusted
-        names = {str(entry).strip().lower() for entry in entries} - {""}
+    def __init__(self, trusted: str | Collection[str], header: str) -> None:
+        if not (isinstance(header, str) and _HEADER_NAME.fullmatch(header.strip())):
+            raise ValueError(f"proxy_header must be a name such as 'X-Real-IP', not {header!r}")
+        names = {name.lower() for name in listed("trusted_proxies", trusted)}
         self._unix = _UNIX in names
         self._networks = [_network(name) for name in names - {_UNIX}]
         self._header = header.strip().lower().encode("ascii")
@@ -76,12 +78,15 @@ def _peer(scope: Scope) -> str:
 
 def _network(name: str) -> Network:
     try:
-        return ip_network(name, strict=False)
+        network = ip_network(name, strict=False)
     except ValueError:
         raise ValueError(
             f"trusted_proxies takes addresses, networks such as '10.0.0.0/8', or 'unix', "
             f"not {name!r}"
         ) from None
+    if isinstance(network, IPv6Network) and (mapped := network.network_address.ipv4_mapped):
+        return IPv4Network((mapped, network.prefixlen - 96))  # As peers are read.
+    return network
 
 
 def _address(text: str) -> Address | None:

@@ -10,7 +10,7 @@ import re
 from collections.abc import Container
 from typing import NamedTuple
 
-from ._options import Scope
+from distlimit_async.integrations._options import Scope
 
 _ID = re.compile(r"\d+|(?=.*\d)(?:[\da-fA-F-]{8,}|[\w-]{20,})")
 _MAX_SHAPES = 64
@@ -27,10 +27,12 @@ class Endpoints:
         self._shapes = [_Shape()]  # The most literal first, so /users/me beats /users/*.
 
     def guess(self, scope: Scope, known: Container[str]) -> str:
-        """The name before routing: the most literal one that is `known`."""
+        """The name before routing: the most literal one that is `known`, if any is."""
         segments = _without_ids(scope)
-        names = (_name(scope, segments, shape) for shape in self._shapes)
-        return next((name for name in names if name in known), "")
+        for shape in self._shapes:
+            if (name := _name(scope, segments, shape)) in known:
+                break
+        return name
 
     def learn(self, scope: Scope) -> str:
         """The name after routing."""

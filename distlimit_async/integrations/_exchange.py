@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
-from .. import (
+from distlimit_async import (
     AsyncLimiter,
     BackendUnavailable,
     CostTooLarge,
@@ -16,9 +16,9 @@ from .. import (
     Permit,
     RateLimitExceeded,
 )
-from ._address import Proxies, peer_key
-from ._headers import Headers, quota_headers, replacing
-from ._options import App, Message, Receive, Scope, Send, call
+from distlimit_async.integrations._address import Proxies, peer_key
+from distlimit_async.integrations._headers import Headers, quota_headers, replacing
+from distlimit_async.integrations._options import App, Message, Receive, Scope, Send, call
 
 REFUSALS = (RateLimitExceeded, BackendUnavailable, CostTooLarge)
 QUOTA_EXCEEDED = "https://iana.org/assignments/http-problem-types#quota-exceeded"

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 from urllib.parse import quote
 
-from ..decision import Decision, LimitStatus
+from distlimit_async import Decision, LimitStatus
 
 Headers = list[tuple[bytes, bytes]]
 

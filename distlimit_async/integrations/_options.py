@@ -1,10 +1,12 @@
-"""The types that the web integrations share, and the options that may be functions."""
+"""The types that the web integrations share, and the reading of their options."""
 
 import inspect
-from collections.abc import Awaitable, Callable, Iterable, Mapping, MutableMapping
-from datetime import timedelta
+from collections.abc import Awaitable, Callable, Collection, Mapping, MutableMapping
 from typing import Any, TypeVar
 from uuid import UUID
+
+from distlimit_async import AdaptiveCost, AsyncLimiter
+from distlimit_async.units import whole
 
 Scope = MutableMapping[str, Any]
 Message = MutableMapping[str, Any]
@@ -15,7 +17,6 @@ App = Callable[[Scope, Receive, Send], Awaitable[None]]
 Identity = str | bytes | int | UUID
 Key = Identity | Mapping[str, Identity]
 Cost = int | Mapping[str, int]
-Duration = float | timedelta
 
 T = TypeVar("T")
 PerRequest = Callable[[Any], T | Awaitable[T]]
@@ -27,28 +28,55 @@ async def call(function: Callable[..., Any], *args: Any) -> Any:
     return await result if inspect.isawaitable(result) else result
 
 
-def as_key(value: Any) -> Any:
-    """Make text of a raw header or an id. The limiter refuses whatever else is not a key."""
+def as_key(value: object) -> str | dict[str, str]:
+    """A key as the limiter takes it: raw headers and ids become text."""
+    if not isinstance(value, str) and isinstance(value, Mapping):
+        return {name: _text(each) for name, each in value.items()}
+    return _text(value)
+
+
+def _text(value: object) -> str:
     if isinstance(value, str):
         return value
     if isinstance(value, bytes):
         return value.decode("latin-1")
     if isinstance(value, int | UUID) and not isinstance(value, bool):
         return str(value)
-    if isinstance(value, Mapping):
-        return {name: as_key(each) for name, each in value.items()}
+    # Its type only: the value may be a user's record, or hold a token.
+    raise TypeError(f"key must be text, bytes, an int or a UUID, not a {type(value).__name__}")
+
+
+def as_limiter(value: object) -> AsyncLimiter | None:
+    if value is not None and not isinstance(value, AsyncLimiter):
+        raise TypeError(f"limiter must be an AsyncLimiter or None, not {value!r}")
     return value
 
 
-def check_limiter(limiter: object) -> None:
-    if limiter is not None and not callable(limiter):  # A limiter is callable: it decorates.
-        raise TypeError(
-            f"limiter must be an AsyncLimiter or a function that returns one, not {limiter!r}"
-        )
+def is_function(option: object) -> bool:
+    return callable(option) and not isinstance(option, AsyncLimiter)  # A limiter decorates.
 
 
-def exempt_paths(exempt: str | Iterable[str]) -> frozenset[str]:
-    paths = frozenset([exempt] if isinstance(exempt, str) else exempt)
+def check_constants(limiter: object, key: object, cost: object) -> None:
+    """Refuse at start-up what would fail every request."""
+    if not is_function(limiter):
+        as_limiter(limiter)
+    if key is not None and not is_function(key):
+        as_key(key)
+    if not is_function(cost) and not isinstance(cost, AdaptiveCost):
+        for amount in cost.values() if isinstance(cost, Mapping) else [cost]:
+            whole("cost", amount, 0)
+
+
+def listed(what: str, value: object) -> list[str]:
+    """The entries of a list, or of one comma-separated string."""
+    if isinstance(value, bytes) or not isinstance(value, Collection):
+        raise TypeError(f"{what} must be a list or a comma-separated string, not {value!r}")
+    entries = value.split(",") if isinstance(value, str) else value
+    return [text for entry in entries if (text := str(entry).strip())]
+
+
+def exempt_paths(exempt: str | Collection[str]) -> frozenset[str]:
+    paths = frozenset(listed("exempt", exempt))
     for path in paths:
         if not path.startswith("/") or "*" in path or "{" in path:
             raise ValueError(

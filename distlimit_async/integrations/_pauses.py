@@ -12,8 +12,9 @@ _NUMBER = r"[0-9]{1,15}(?:\.[0-9]+)?"
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 _DURATION_PART = re.compile(rf"({_NUMBER})(ms|s|m|h)")
 _REMAINING = re.compile(r"((?:x-|anthropic-)?rate-?limit(?:-.+)?-)remaining(-.+)?")
-_QUOTED = re.compile(r'"(?:[^"\\]|\\.)*"')
-_PARAMETER = re.compile(r"(\w+)=([^;,\s]*)")
+# These two never scan a stretch twice, so a long header cannot stall the event loop.
+_QUOTED = re.compile(r'"(?:[^"\\]|\\.)*"?')
+_PARAMETER = re.compile(r"\b(\w+)=([^;,\s]*)")
 _EPOCH_SECONDS = 1e9  # A reset from here up is an instant rather than a delay,
 _EPOCH_MILLISECONDS = 1e12  # and from here up it is in milliseconds.
 

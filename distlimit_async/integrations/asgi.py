@@ -1,15 +1,21 @@
 """Rate limiting for any ASGI application."""
 
-from collections.abc import Awaitable, Iterable
+from collections.abc import Awaitable, Collection
 
-from .. import AdaptiveCost, AsyncLimiter, BackendUnavailable, RateLimitExceeded
-from ._address import Proxies
-from ._endpoints import Endpoints
-from ._exchange import REFUSALS, REPLY_STARTS, Denial, Exchange, OnDenied, denial_for
-from ._options import (
+from distlimit_async import AdaptiveCost, AsyncLimiter, BackendUnavailable, RateLimitExceeded
+from distlimit_async.integrations._address import Proxies
+from distlimit_async.integrations._endpoints import Endpoints
+from distlimit_async.integrations._exchange import (
+    REFUSALS,
+    REPLY_STARTS,
+    Denial,
+    Exchange,
+    OnDenied,
+    denial_for,
+)
+from distlimit_async.integrations._options import (
     App,
     Cost,
-    Duration,
     Key,
     Message,
     PerRequest,
@@ -17,10 +23,12 @@ from ._options import (
     Scope,
     Send,
     as_key,
+    as_limiter,
     call,
-    check_limiter,
+    check_constants,
     exempt_paths,
 )
+from distlimit_async.units import Duration, microseconds
 
 __all__ = ["Denial", "RateLimitMiddleware", "client_address"]
 
@@ -58,15 +66,18 @@ class RateLimitMiddleware:
         limiter: AsyncLimiter | PerRequest[AsyncLimiter | None] | None,
         *,
         key: Key | PerRequest[Key | None] | None = None,
-        cost: Cost | AdaptiveCost | PerRequest[Cost] = 1,
-        exempt: str | Iterable[str] = (),
+        cost: Cost | AdaptiveCost | PerRequest[Cost | AdaptiveCost] = 1,
+        exempt: str | Collection[str] = (),
         max_wait: Duration = 0,
-        trusted_proxies: str | Iterable[str] = (),
+        trusted_proxies: str | Collection[str] = (),
         proxy_header: str = "X-Forwarded-For",
         legacy_headers: bool = False,
         on_denied: OnDenied | None = None,
     ) -> None:
-        check_limiter(limiter)
+        check_constants(limiter, key, cost)
+        microseconds("max_wait", max_wait)
+        if on_denied is not None and not callable(on_denied):
+            raise TypeError(f"on_denied must be a function of (scope, denial), not {on_denied!r}")
         self.app = app
         self._limiter = limiter
         self._key = key
@@ -89,7 +100,7 @@ class RateLimitMiddleware:
         if self._on_denied is not None:
             exchange.on_denied = self._on_denied
         try:
-            charged = await self._charge(scope, exchange)
+            adaptive = await self._charge(scope, exchange)
         except REFUSALS as error:
             return await exchange.refuse(denial_for(error), scope, receive, send)
 
@@ -103,8 +114,8 @@ class RateLimitMiddleware:
             return send(message)
 
         try:
-            if charged and isinstance(self._cost, AdaptiveCost) and scope["type"] == "http":
-                await self._run_timed(self._cost, scope, receive, send_with_headers)
+            if adaptive is not None and scope["type"] == "http":
+                await self._run_timed(adaptive, scope, receive, send_with_headers)
             else:
                 await self.app(scope, receive, send_with_headers)
         except (RateLimitExceeded, BackendUnavailable) as error:
@@ -112,31 +123,33 @@ class RateLimitMiddleware:
                 raise
             await exchange.refuse(denial_for(error), scope, receive, send)
 
-    async def _charge(self, scope: Scope, exchange: Exchange) -> bool:
-        """Charge the request or raise. False if it is free."""
+    async def _charge(self, scope: Scope, exchange: Exchange) -> AdaptiveCost | None:
+        """Charge the request unless it is free, or raise. Return what wants to know its time."""
         if _is_preflight(scope) or (self._exempt and _route_path(scope) in self._exempt):
-            return False
+            return None
         limiter = self._limiter
         if limiter is not None and not isinstance(limiter, AsyncLimiter):
-            limiter = await call(limiter, scope)
+            limiter = as_limiter(await call(limiter, scope))
         if limiter is None:
-            return False
+            return None
         key = await call(self._key, scope) if callable(self._key) else self._key
         cost = await call(self._cost, scope) if callable(self._cost) else self._cost
+        adaptive = None
         if isinstance(cost, AdaptiveCost):
-            cost = cost.cost(cost.endpoint or self._endpoints.guess(scope, cost), limiter)
+            adaptive = cost
+            cost = adaptive.cost(cost.endpoint or self._endpoints.guess(scope, adaptive), limiter)
         permit = scope["distlimit.permit"] = await limiter.acquire(
             exchange.client(scope) if key is None else as_key(key),
             cost=cost,
             max_wait=self._max_wait,
         )
         exchange.admitted(limiter, permit)
-        return True
+        return adaptive
 
     async def _run_timed(
         self, cost: AdaptiveCost, scope: Scope, receive: Receive, send: Send
     ) -> None:
-        """Time the app from the last of the request to the start of the reply.
+        """Time the app up to the start of its reply, less its waits for the request's body.
 
         So no client can raise everybody's cost by sending or reading slowly, nor lower it with
         bad requests, which fail fast.
@@ -145,9 +158,10 @@ class RateLimitMiddleware:
 
         async def timed_receive() -> Message:
             nonlocal started
+            asked = cost.clock()
             message = await receive()
             if message["type"] == "http.request":
-                started = cost.clock()
+                started += cost.clock() - asked
             return message
 
         def timed_send(message: Message) -> Awaitable[None]:

@@ -1,7 +1,7 @@
 """Rate limiting for single FastAPI routes, and the 429 in OpenAPI."""
 
 import inspect
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Collection, Iterable
 from functools import partial
 from typing import Any
 
@@ -10,12 +10,29 @@ from fastapi.dependencies.models import Dependant
 from starlette.exceptions import HTTPException
 from starlette.requests import HTTPConnection
 
-from .. import AdaptiveCost, AsyncLimiter, Permit
-from ._address import Proxies
-from ._endpoints import Endpoints
-from ._exchange import QUOTA_EXCEEDED, REFUSALS, Denial, Exchange, denial_for
-from ._options import App, Cost, Duration, Key, as_key, check_limiter, exempt_paths
-from .asgi import RateLimitMiddleware
+from distlimit_async import AdaptiveCost, AsyncLimiter, Permit
+from distlimit_async.integrations._address import Proxies
+from distlimit_async.integrations._endpoints import Endpoints
+from distlimit_async.integrations._exchange import (
+    QUOTA_EXCEEDED,
+    REFUSALS,
+    Denial,
+    Exchange,
+    denial_for,
+)
+from distlimit_async.integrations._options import (
+    App,
+    Cost,
+    Key,
+    Scope,
+    as_key,
+    as_limiter,
+    check_constants,
+    exempt_paths,
+    is_function,
+)
+from distlimit_async.integrations.asgi import RateLimitMiddleware
+from distlimit_async.units import Duration, microseconds
 
 __all__ = ["RateLimit", "install"]
 
@@ -32,22 +49,26 @@ class RateLimit:
 
     def __init__(
         self,
-        limiter: AsyncLimiter | Dependency,
+        limiter: AsyncLimiter | Dependency | None,
         *,
         key: Key | Dependency | None = None,
         cost: Cost | AdaptiveCost | Dependency = 1,
         max_wait: Duration = 0,
-        trusted_proxies: str | Iterable[str] = (),
+        trusted_proxies: str | Collection[str] = (),
         proxy_header: str = "X-Forwarded-For",
     ) -> None:
-        if not isinstance(limiter, params.Depends):
-            check_limiter(limiter)
+        microseconds("max_wait", max_wait)
         self._max_wait = max_wait
         self._proxies = Proxies(trusted_proxies, proxy_header) or None
         self._endpoints = Endpoints()
         self._options: dict[str, Any] = {"limiter": limiter, "key": key, "cost": cost}
-        needs = {name: _as_depends(option) for name, option in self._options.items()}
-        if isinstance(cost, AdaptiveCost):
+        needs = {name: _as_depends(name, option) for name, option in self._options.items()}
+        check_constants(
+            None if needs["limiter"] else limiter,
+            None if needs["key"] else key,
+            1 if needs["cost"] else cost,
+        )
+        if isinstance(cost, AdaptiveCost) or needs["cost"]:
             needs["stopwatch"] = Depends(_stopwatch, scope="function", use_cache=False)
 
         # FastAPI reads the signature to learn what to solve first.
@@ -64,18 +85,19 @@ class RateLimit:
         self, *, connection: HTTPConnection, response: Response, **solved: Any
     ) -> Permit | None:
         options = self._options | solved
-        limiter, key, cost = options["limiter"], options["key"], options["cost"]
+        limiter, key, cost = as_limiter(options["limiter"]), options["key"], options["cost"]
         if limiter is None:
             return None
         scope = connection.scope
         exchange = Exchange.of(scope)
         if key is None:
             key = (self._proxies or exchange).client(scope)
-        if isinstance(adaptive := cost, AdaptiveCost):
+        adaptive = cost if isinstance(cost, AdaptiveCost) else None
+        if adaptive is not None:
             endpoint = adaptive.endpoint or self._endpoints.learn(scope)
             cost = adaptive.cost(endpoint, limiter)
         try:
-            permit: Permit = await limiter.acquire(as_key(key), cost=cost, max_wait=self._max_wait)
+            permit = await limiter.acquire(as_key(key), cost=cost, max_wait=self._max_wait)
         except REFUSALS as error:
             # Enrol the handler here, so that the reply is right in any app, with no set-up.
             handlers, _ = scope["starlette.exception_handlers"]
@@ -83,7 +105,7 @@ class RateLimit:
             raise _Refused(denial_for(error)) from error
         exchange.admitted(limiter, permit)
         response.raw_headers[:] = exchange.stamp(response.raw_headers)
-        if "stopwatch" in solved and scope["type"] == "http":
+        if adaptive is not None and scope["type"] == "http":
             solved["stopwatch"].append(partial(adaptive.record_since, endpoint, adaptive.clock()))
         return permit
 
@@ -102,7 +124,8 @@ def install(app: FastAPI, limiter: Any = None, **options: Any) -> None:
     def openapi() -> dict[str, Any]:
         schema = generate()
         # Newer versions of FastAPI keep included routers nested, and flatten them on request.
-        for route in getattr(routing, "iter_route_contexts", iter)(app.routes):
+        routes: Iterable[Any] = getattr(routing, "iter_route_contexts", iter)(app.routes)
+        for route in routes:
             if not (hasattr(route, "response_model") and route.include_in_schema):
                 continue
             if (limiter is not None and route.path not in exempt) or _limited(route.dependant):
@@ -125,12 +148,22 @@ async def _reply(connection: HTTPConnection, error: _Refused) -> App:
     return partial(Exchange.of(connection.scope).refuse, error.denial)
 
 
-def _as_depends(option: object) -> params.Depends | None:
+def _as_depends(what: str, option: Any) -> params.Depends | None:
     if isinstance(option, params.Depends):
         return option
-    if callable(option) and not isinstance(option, AsyncLimiter):
-        return params.Depends(option)
-    return None
+    if not is_function(option):
+        return None
+    # With `lambda request: ...`, FastAPI would let the client choose its key with ?request=.
+    for name, parameter in inspect.signature(option).parameters.items():
+        if parameter.default is parameter.empty and parameter.annotation in (
+            parameter.empty,
+            Scope,
+        ):
+            raise TypeError(
+                f"{what} is a FastAPI dependency, so the client would supply its parameter "
+                f"{name!r}; to be given the request, annotate it as `{name}: Request`"
+            )
+    return params.Depends(option)
 
 
 async def _stopwatch() -> AsyncIterator[list[Callable[[], None]]]:

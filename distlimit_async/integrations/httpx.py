@@ -2,20 +2,26 @@
 
 import importlib
 import logging
-import math
-from datetime import timedelta
 from types import ModuleType
 from typing import Any, Self
 
 import anyio
 
-from .. import AsyncLimiter, BackendUnavailable
-from ._options import Cost, Duration, Key, PerRequest, as_key, call
-from ._pauses import LIMITED, requested_pause
+from distlimit_async import AdaptiveCost, AsyncLimiter, BackendUnavailable
+from distlimit_async.integrations._options import (
+    Cost,
+    Key,
+    PerRequest,
+    as_key,
+    call,
+    check_constants,
+)
+from distlimit_async.integrations._pauses import LIMITED, requested_pause
+from distlimit_async.units import FOREVER, SECOND, Duration, microseconds, whole
 
 __all__ = ["RateLimitedTransport"]
 
-logger = logging.getLogger("distlimit_async")
+_log = logging.getLogger("distlimit_async")
 
 # The two libraries have separate base classes, and need neither. Type checkers accept this as both.
 _EitherTransport: Any = object
@@ -52,18 +58,20 @@ class RateLimitedTransport(_EitherTransport):  # type: ignore[misc]
             raise TypeError(f"limiter must be an AsyncLimiter, not {limiter!r}")
         if transport is not None and not hasattr(transport, "handle_async_request"):
             raise TypeError(f"transport must be an async transport, not {transport!r}")
-        if not isinstance(retries, int) or retries < 0:
-            raise ValueError(f"retries must be a whole number from 0 up, not {retries!r}")
-        longest = max_pause.total_seconds() if isinstance(max_pause, timedelta) else max_pause
-        if not 0 <= longest < math.inf:
-            raise ValueError(f"max_pause must be a finite time from 0 up, not {max_pause!r}")
+        if isinstance(cost, AdaptiveCost):
+            raise TypeError("cost must be a number, a mapping or a function, not an AdaptiveCost")
+        check_constants(limiter, key, cost)
+        if max_wait is not None:
+            microseconds("max_wait", max_wait)
+        if (longest := microseconds("max_pause", max_pause)) == FOREVER:
+            raise ValueError(f"max_pause must be a finite time, not {max_pause!r}")
         self._limiter = limiter
         self._transport = transport
         self._key = key
         self._cost = cost
         self._max_wait = max_wait
-        self._max_pause = longest
-        self._retries = retries
+        self._max_pause = longest / SECOND
+        self._retries = whole("retries", retries, 0)
 
     async def handle_async_request(self, request: Any) -> Any:
         library = _library_of(request)
@@ -83,7 +91,7 @@ class RateLimitedTransport(_EitherTransport):  # type: ignore[misc]
             pause = requested_pause(response.status_code, response.headers)
             may_retry = attempt < retries and response.status_code in LIMITED
             if may_retry and pause is None and response.status_code == 429:
-                pause = min(2**attempt, self._max_pause)
+                pause = 2**attempt
             paused = pause is not None and await self._pause(key, pause, response)
             if not (may_retry and paused):
                 return response
@@ -96,13 +104,13 @@ class RateLimitedTransport(_EitherTransport):  # type: ignore[misc]
             if capped := min(seconds, self._max_pause):
                 await self._limiter.block(key, capped)
         except BackendUnavailable as error:  # The reply is here, and worth more than the pause.
-            logger.warning("could not pause %r for %g s: %s", key, capped, error)
+            _log.warning("could not pause %r for %g s: %s", key, capped, error)
             return False
         except BaseException:
             with anyio.CancelScope(shield=True):
                 await response.aclose()
             raise
-        return seconds <= self._max_pause
+        return seconds <= self._max_pause and not self._limiter.shadow  # A shadow never waits.
 
     async def aclose(self) -> None:
         """Close the inner transport. The limiter's backend stays open."""

@@ -4,11 +4,11 @@ import argparse
 
 from scripts.benchmark import report
 from scripts.benchmark.worker import ROOT
+from scripts.web import adaptive, overhead, sdk
 from tests.support.servers import Server
 
-from . import adaptive, overhead, sdk
-
 DOCS = ROOT / "docs"
+PICTURES = DOCS / "images"
 SECTIONS = {
     "overhead": (overhead.measure, DOCS / "serving.md"),
     "adaptive": (adaptive.measure, DOCS / "serving.md"),
@@ -25,11 +25,13 @@ def main() -> None:
     if unknown := [name for name in args.sections if name not in SECTIONS]:
         parser.error(f"there is no section {unknown[0]!r}; choose from {', '.join(SECTIONS)}")
 
+    if args.write:
+        PICTURES.mkdir(exist_ok=True)
     for name in args.sections or SECTIONS:
         measure, page = SECTIONS[name]
         print(f"## {name}\n", flush=True)
         with Server() as server:
-            parts = measure(server.url, DOCS / "images" if args.write else None)
+            parts = measure(server.url, PICTURES if args.write else None)
             text = "\n\n".join([*parts, f"*{report.machine(server.url)}*"])
         print(text, end="\n\n", flush=True)
         if args.write:

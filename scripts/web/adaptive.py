@@ -15,9 +15,8 @@ from distlimit_async import AdaptiveCost, AsyncLimiter, RedisBackend, TokenBucke
 from distlimit_async.integrations.asgi import RateLimitMiddleware
 from scripts.benchmark.pictures import BLUE, GREY, figure
 from scripts.benchmark.report import table, verdict
+from scripts.web.client import Client, user_of
 from tests.web.live import uvicorn
-
-from .client import Client, user_of
 
 WORK = {"light": 0.005, "heavy": 0.3}  # Seconds for which a request holds one of the slots.
 SLOTS = 6
@@ -123,13 +122,13 @@ def draw(runs: dict[str, list[Reply]], path: Path) -> None:
     whole, (latency, work) = figure((10, 3.9), 1, 2, sharex=True)
     for kind, replies in runs.items():
         colour, dashes = STYLES[kind]
-        seconds = [between(replies, start, start + 1) for start in range(END)]
-        for panel, measure in (latency, p99), (work, useful_work):
-            values = list(map(measure, seconds))
+        sent = [between(replies, start, start + 1) for start in range(END)]
+        done = [[r for r in replies if int(r.due + r.seconds) == start] for start in range(END)]
+        for panel, values in (latency, [*map(p99, sent)]), (work, [*map(useful_work, done)]):
             panel.stairs(values, baseline=None, color=colour, ls=dashes, lw=2, label=kind)
     latency.set(title="Ordinary clients' p99", ylabel="milliseconds", yscale="log")
     latency.yaxis.set_major_formatter("{x:,.0f}")
-    work.set(title=f"Work delivered within {IN_TIME} s", ylabel="slot-seconds a second")
+    work.set(title=f"Useful work: replies within {IN_TIME} s", ylabel=f"slots in use, of {SLOTS}")
     for panel in latency, work:
         panel.axvspan(SHIFT, END, color="#f3f3f3", zorder=0)
         panel.set(xlabel="seconds; shaded after the shift", xlim=(0, END))
@@ -147,7 +146,7 @@ def measure(redis_url: str, pictures: Path | None) -> list[str]:
         draw(runs, pictures / "adaptive-cost.png")
     head = [
         *("", "Ordinary p99 before, ms", "Ordinary p99 after, ms", "Ordinary, in time"),
-        *("Ordinary, 429", "Heavy, in time, a second", "Useful work"),
+        *("Ordinary, 429", "Heavy, in time, a second", f"Useful work, of {SLOTS} slots"),
     ]
     after = {kind: p99(between(replies, SHIFT, END)) for kind, replies in runs.items()}
     gains = [

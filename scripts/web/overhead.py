@@ -8,6 +8,7 @@ import sys
 import time
 from contextlib import ExitStack, closing
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
 
@@ -18,11 +19,11 @@ from distlimit_async.integrations.asgi import RateLimitMiddleware
 from distlimit_async.integrations.fastapi import RateLimit
 from scripts.benchmark.report import table, verdict
 from scripts.benchmark.worker import ROOT
+from scripts.web.client import Client, user_of
 from tests.web.live import uvicorn
 
-from .client import Client, user_of
-
 SLOWAPI = ["slowapi==0.1.10", "limits[redis]==5.8.0"]
+STACK = ["FastAPI", "uvicorn", "uvloop", "h11", "httptools"]
 RATE = "1000000/hour"
 USERS = 1_000
 CONNECTIONS = (64, 1)
@@ -71,7 +72,7 @@ def site() -> FastAPI:
 
 def slowapi_path() -> str:
     """slowapi and the redis-py that it asks for, to be laid over our own FastAPI and uvicorn."""
-    home = ROOT / ".cache" / "-".join([SLOWAPI[0], sys.implementation.cache_tag])
+    home = ROOT / ".cache" / f"{SLOWAPI[0].replace('==', '-')}-{sys.implementation.cache_tag}"
     if not home.exists():
         pip = [sys.executable, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
         subprocess.run([*pip, "--target", home, *SLOWAPI], check=True)
@@ -107,12 +108,12 @@ async def race(urls: dict[str, str], connections: int) -> dict[str, float]:
 
 
 def measure(redis_url: str, pictures: Path | None) -> list[str]:
-    with ExitStack() as stack:
+    with ExitStack() as servers:
         urls = {}
         for kind in BARE, OURS, DEPENDENCY, *PEERS, HEADLESS:
             path = {"PYTHONPATH": slowapi_path()} if "slowapi" in kind else {}
             server = uvicorn(f"{__name__}:site", KIND=kind, REDIS_URL=redis_url, **path)
-            urls[kind] = stack.enter_context(server)
+            urls[kind] = servers.enter_context(server)
         races = {count: asyncio.run(race(urls, count)) for count in CONNECTIONS}
 
     head, rows, shares = [""], {kind: [kind] for kind in urls}, []
@@ -127,6 +128,7 @@ def measure(redis_url: str, pictures: Path | None) -> list[str]:
             f"adds ({verdict('at most a third', share <= GOAL)}), "
             f"and {added[OURS] / added[HEADLESS]:.0%} of what it adds with no headers."
         )
-    versions = ", ".join(f"{name} {version(name)}" for name in ("FastAPI", "uvicorn"))
+    stack = [name for name in STACK if find_spec(name.lower())]
+    versions = ", ".join(f"{name} {version(name)}" for name in stack)
     peer = SLOWAPI[0].replace("==", " ")
     return [table(head, rows.values()), "\n".join(shares), f"*{versions}, {peer}.*"]

@@ -12,9 +12,8 @@ from distlimit_async import AsyncLimiter, LeakyBucket, RedisBackend
 from distlimit_async.integrations.httpx import RateLimitedTransport
 from scripts.benchmark.report import table, verdict
 from scripts.benchmark.worker import Worker
+from scripts.web import standin
 from tests.web.live import uvicorn
-
-from . import standin
 
 PROCESSES, TASKS = 8, 4
 MARGIN = 0.98
@@ -23,6 +22,7 @@ GOAL = 0.95
 
 ALONE, PACED, PAUSED = "SDK alone", "with the transport", "with the transport, told to pause"
 CALLS = {ALONE: 256, PACED: 512, PAUSED: 256}
+PAUSE_AT = CALLS[PAUSED] // 3  # The number of the request that is told to pause.
 
 
 async def caller(process: int, redis_url: str) -> AsyncIterator[int | None]:
@@ -57,7 +57,7 @@ async def caller(process: int, redis_url: str) -> AsyncIterator[int | None]:
 
 def run(workers: list[Worker], job: str) -> tuple[int, list[tuple[float, int, int]]]:
     """How many calls succeeded, and the server's log of (time, process, status)."""
-    pause_at = CALLS[job] // 3 if job == PAUSED else -1
+    pause_at = PAUSE_AT if job == PAUSED else -1
     with uvicorn(f"{standin.__name__}:site", PAUSE_AT=str(pause_at)) as url:
         together(workers, (job, url))
         done = sum(together(workers, None))
@@ -80,7 +80,7 @@ def refusals(log: list[tuple[float, int, int]]) -> int:
 
 
 def pause_report(log: list[tuple[float, int, int]]) -> str:
-    told = log[CALLS[PAUSED] // 3][0]
+    told = log[PAUSE_AT][0]
     during = [(time - told, process) for time, process, _ in log if 0 < time - told < standin.PAUSE]
     resumed = {process for time, process, _ in log if time - told >= standin.PAUSE}
     paused = resumed - {process for late, process in during if late > GRACE}

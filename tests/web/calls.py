@@ -18,7 +18,7 @@ async def statuses(app, *paths, **options):
     return [(await request(app, path, **options)).status_code for path in paths]
 
 
-async def converse(app, *incoming, sent=None, **scope):
+async def converse(app, incoming=(), *, sent=None, **scope):
     """Run `app` on these messages, and return the ones that it sent."""
     scope = {"type": "http", "path": "/", "headers": [], "query_string": b"", **scope}
     queue = iter(incoming)

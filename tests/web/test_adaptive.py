@@ -3,12 +3,12 @@ from datetime import timedelta
 
 import pytest
 from fastapi import BackgroundTasks, Depends, FastAPI, HTTPException
+from fastapi.responses import StreamingResponse
 
 from distlimit_async import AdaptiveCost, RateLimitExceeded, TokenBucket
 from distlimit_async.integrations.asgi import RateLimitMiddleware
 from distlimit_async.integrations.fastapi import RateLimit
-
-from .calls import converse, hello, request, statuses
+from tests.web.calls import converse, hello, request, statuses
 
 
 @pytest.fixture
@@ -51,10 +51,18 @@ def test_the_table_keeps_the_endpoints_in_use():
 
 @pytest.mark.parametrize(
     "options",
-    [{"unit": 0}, {"unit": float("nan")}, {"smoothing": 0}, {"smoothing": 2}, {"max_endpoints": 0}],
+    [
+        {"unit": 0},
+        {"unit": float("nan")},
+        {"smoothing": 0},
+        {"smoothing": 2},
+        {"smoothing": "0.5"},
+        {"max_endpoints": 0},
+        {"clock": 5},
+    ],
 )
 def test_bad_options_are_named(options):
-    with pytest.raises(ValueError, match=next(iter(options))):
+    with pytest.raises((TypeError, ValueError), match=next(iter(options))):
         AdaptiveCost(**options)
 
 
@@ -168,14 +176,56 @@ async def test_ids_are_recognised_without_a_router(limited, adaptive):
 
 
 async def test_a_slow_client_does_not_raise_the_cost(limited, adaptive, clock):
+    def body():
+        for more in True, False:
+            clock.advance(60)
+            yield {"type": "http.request", "body": b"x", "more_body": more}
+
     async def upload(scope, receive, send):
-        clock.advance(60)
-        await receive()
-        clock.advance(3)
+        for _ in range(2):
+            clock.advance(1)
+            await receive()
+        clock.advance(1)
         await send({"type": "http.response.start", "status": 200})
         clock.advance(60)
         await send({"type": "http.response.body"})
 
     app = RateLimitMiddleware(upload, limited("100/hour"), cost=adaptive)
-    await converse(app, {"type": "http.request", "body": b"x"}, method="PUT")
+    await converse(app, body(), method="PUT")
     assert adaptive.averages == {"PUT /": 3}
+
+
+async def test_the_work_before_a_streamed_reply_counts(limited, adaptive, clock):
+    app = FastAPI()
+    app.add_middleware(RateLimitMiddleware, limiter=limited("100/hour"), cost=adaptive)
+
+    @app.get("/")
+    async def export():
+        clock.advance(4)
+        return StreamingResponse(iter(["a", "b"]))  # It calls `receive` before it starts.
+
+    await request(app)
+    assert adaptive.averages == {"GET /": 4}
+
+
+@pytest.mark.parametrize("by_middleware", [True, False])
+async def test_a_cost_function_may_name_the_endpoint(limited, adaptive, clock, by_middleware):
+    app, limiter, report = FastAPI(), limited("10/hour"), adaptive.named("report")
+    if by_middleware:
+        app.add_middleware(RateLimitMiddleware, limiter=limiter, cost=lambda scope: report)
+    else:
+        app.router.dependencies.append(Depends(RateLimit(limiter, cost=lambda: report)))
+
+    @app.get("/{name}")
+    async def handler():
+        clock.advance(6)
+
+    assert await statuses(app, "/a", "/b", "/c") == [200, 200, 429]
+    assert adaptive.averages == {"report": 6}
+
+
+async def test_a_new_path_does_not_take_the_cost_of_a_throttled_block(limited, adaptive, clock):
+    async with limited("10/hour").throttle(cost=adaptive):
+        clock.advance(9)
+    reply = await request(RateLimitMiddleware(hello, limited("10/hour"), cost=adaptive))
+    assert "r=9" in reply.headers["ratelimit"]

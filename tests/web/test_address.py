@@ -1,9 +1,10 @@
+from ipaddress import ip_network
+
 import pytest
 from starlette.responses import PlainTextResponse
 
 from distlimit_async.integrations.asgi import RateLimitMiddleware, client_address
-
-from .calls import hello, request
+from tests.web.calls import hello, request
 
 
 async def address(peer, *forwarded, header="X-Forwarded-For", **options):
@@ -63,6 +64,13 @@ async def test_the_key_of_a_peer(peer, key):
 )
 async def test_hops_are_read_from_the_right(peer, forwarded, key):
     assert await address(peer, *forwarded, trusted_proxies="10.0.0.1, 10.1.0.0/16,fd00::/8") == key
+
+
+@pytest.mark.parametrize(
+    "proxy", ["::ffff:10.0.0.1", "::FFFF:10.0.0.0/120", ip_network("10.0.0.0/8")]
+)
+async def test_other_ways_to_name_a_proxy(proxy):
+    assert await address("10.0.0.1", "198.51.100.9", trusted_proxies=[proxy]) == "198.51.100.9"
 
 
 async def test_a_proxy_on_a_unix_socket():

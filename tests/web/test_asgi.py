@@ -15,8 +15,7 @@ from distlimit_async import (
     TokenBucket,
 )
 from distlimit_async.integrations.asgi import RateLimitMiddleware
-
-from .calls import converse, hello, request, statuses
+from tests.web.calls import converse, hello, request, statuses
 
 
 async def test_a_denial_is_a_429_with_a_problem_and_a_rounded_up_wait(backend, clock):
@@ -119,8 +118,15 @@ async def test_the_limiter_and_key_may_be_chosen_for_each_request(limited):
     assert not await free.peek("203.0.113.1")
 
 
+@pytest.mark.parametrize(("option", "value"), [("limiter", "5/minute"), ("key", ["ann"])])
+async def test_a_function_that_gives_the_wrong_thing_is_named(limited, option, value):
+    app = RateLimitMiddleware(hello, **{"limiter": limited("1/s"), option: lambda scope: value})
+    with pytest.raises(TypeError, match=f"{option} must be"):
+        await request(app)
+
+
 async def test_exempt_paths_and_preflights_are_free(limited):
-    app = RateLimitMiddleware(hello, limited("1/minute"), exempt="/health")
+    app = RateLimitMiddleware(hello, limited("1/minute"), exempt="/ready, /health")
     preflight = {"Origin": "https://a.test", "Access-Control-Request-Method": "POST"}
     assert await statuses(app, "/", "/", method="OPTIONS", headers=preflight) == [200, 200]
     assert "ratelimit" not in (await request(app, "/health")).headers
@@ -244,6 +250,12 @@ async def test_an_outage(dead_backend, on_outage, expected):
         ({"exempt": ["health"]}, ValueError, "exact paths.*'health'"),
         ({"exempt": ["/static/*"]}, ValueError, "for a pattern"),
         ({"trusted_proxies": ["*"]}, ValueError, r"networks.*not '\*'"),
+        ({"trusted_proxies": None}, TypeError, "trusted_proxies must be a list"),
+        ({"proxy_header": "HTTP_X_REAL_IP"}, ValueError, "proxy_header.*'HTTP_X_REAL_IP'"),
+        ({"key": 1.5}, TypeError, "key must be.*float"),
+        ({"cost": {"tokens": -1}}, ValueError, "cost must be.*-1"),
+        ({"max_wait": None}, TypeError, "max_wait must be.*None"),
+        ({"on_denied": "slow down"}, TypeError, "on_denied must be"),
     ],
 )
 def test_mistakes_show_at_construction(options, error, message):

@@ -3,13 +3,13 @@ from __future__ import annotations
 from typing import Annotated
 
 import pytest
-from fastapi import APIRouter, Depends, FastAPI, Header, HTTPException, Response, WebSocket
+from fastapi import APIRouter, Depends, FastAPI, Header, HTTPException, Request, Response, WebSocket
 from pydantic import BaseModel
 
 from distlimit_async import AsyncLimiter, Permit
+from distlimit_async.integrations.asgi import client_address
 from distlimit_async.integrations.fastapi import RateLimit, install
-
-from .calls import converse, request, statuses
+from tests.web.calls import converse, request, statuses
 
 
 class Order(BaseModel):
@@ -182,8 +182,8 @@ async def test_a_websocket_route_is_limited_at_its_handshake(limited):
 
     scope = {"type": "websocket", "extensions": {"websocket.http.response": {}}}
     connect = {"type": "websocket.connect"}
-    assert (await converse(app, connect, **scope))[0]["type"] == "websocket.accept"
-    assert (await converse(app, connect, **scope))[0]["status"] == 429
+    assert (await converse(app, [connect], **scope))[0]["type"] == "websocket.accept"
+    assert (await converse(app, [connect], **scope))[0]["status"] == 429
 
 
 async def test_an_outage_is_a_503(dead_backend):
@@ -191,7 +191,24 @@ async def test_an_outage_is_a_503(dead_backend):
     assert await statuses(app_with(RateLimit(limiter)), "/") == [503]
 
 
-def test_mistakes_show_at_once():
+async def test_a_key_function_must_say_where_its_arguments_come_from(limited):
+    limiter = limited("1/minute")
+    with pytest.raises(TypeError, match="`request: Request`"):
+        RateLimit(limiter, key=lambda request: request.method)
+    with pytest.raises(TypeError, match="its parameter 'scope'"):
+        RateLimit(limiter, key=client_address)
+
+    def method(request: Request):
+        return request.method
+
+    assert await statuses(app_with(RateLimit(limiter, key=method)), "/", "/") == [200, 429]
+    assert not await limiter.peek("GET")
+
+
+def test_mistakes_show_at_once(limited):
+    for options in {"cost": -1}, {"key": 1.5}, {"max_wait": "5s"}:
+        with pytest.raises((TypeError, ValueError), match=f"{next(iter(options))} must be"):
+            RateLimit(limited("1/s"), **options)
     with pytest.raises(TypeError, match=r"AsyncLimiter.*'5/minute'"):
         RateLimit("5/minute")
     with pytest.raises(ValueError, match="'proxy'"):

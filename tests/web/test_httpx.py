@@ -5,7 +5,7 @@ import httpx
 import httpx2
 import pytest
 
-from distlimit_async import AsyncLimiter, RateLimitExceeded
+from distlimit_async import AdaptiveCost, AsyncLimiter, RateLimitExceeded
 from distlimit_async.integrations.httpx import RateLimitedTransport
 
 URL = "http://api.test/"
@@ -186,6 +186,13 @@ async def test_retries_end_with_the_last_reply(library, limited, reply, sent):
     assert len(client.bodies) == sent
 
 
+@pytest.mark.parametrize(("shadow", "max_pause"), [(True, 300), (False, 0)])
+async def test_there_is_no_retry_where_nothing_would_wait(limited, shadow, max_pause):
+    limiter = limited("10/hour", shadow=shadow)
+    client = client_for(httpx, limiter, (429, {}), retries=2, max_pause=max_pause)
+    assert (await client.get(URL)).status_code == 429
+
+
 async def test_a_streamed_body_is_not_sent_again(library, limited):
     async def body():
         yield b"once"
@@ -218,7 +225,16 @@ async def test_closing_the_client_closes_the_inner_transport(library, limited):
 
 @pytest.mark.parametrize(
     "options",
-    [{"limiter": "5/s"}, {"transport": httpx.BaseTransport()}, {"retries": -1}, {"max_pause": -1}],
+    [
+        {"limiter": "5/s"},
+        {"transport": httpx.BaseTransport()},
+        {"retries": -1},
+        {"max_pause": -1},
+        {"max_pause": float("inf")},
+        {"max_wait": -1},
+        {"cost": 0.5},
+        {"cost": AdaptiveCost()},
+    ],
 )
 def test_mistakes_show_at_construction(limited, options):
     with pytest.raises((TypeError, ValueError), match=f"{next(iter(options))} must be"):

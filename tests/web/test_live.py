@@ -18,8 +18,7 @@ from websockets.asyncio.client import connect
 from distlimit_async import AsyncLimiter, RedisBackend
 from distlimit_async.integrations.asgi import RateLimitMiddleware
 from distlimit_async.integrations.httpx import RateLimitedTransport
-
-from .live import uvicorn
+from tests.web.live import uvicorn
 
 LIMIT = 40
 
