@@ -38,6 +38,11 @@ def start() -> int:
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
         return error.exit_code
+    except click.NoSuchOption as error:
+        is_short = not error.option_name.startswith("--")
+        hint = " A key that begins with '-' goes last, after '--'." if is_short else ""
+        say(error.format_message() + hint)
+        return error.exit_code
     except click.ClickException as error:
         say(error.format_message())
         return error.exit_code

@@ -26,7 +26,6 @@ def doctor(as_json: bool) -> int:
     if as_json:
         output.print_json([finding._asdict() for finding in findings])
     else:
-        console = output.console()
         for server, group in groupby(findings, lambda finding: finding.server):
             table = output.table("", "", "")
             table.show_header = False
@@ -34,5 +33,5 @@ def doctor(as_json: bool) -> int:
                 table.add_row(Text(status, _STYLES[status]), Text(check), Text(found))
                 if mend:
                     table.add_row("", "", Text(f"To mend: {mend}"))
-            console.print(Text(output.one_line(server), "bold"), table)
+            output.show(Text(output.one_line(server), "bold"), table)
     return int(any(finding.status == "failed" for finding in findings))

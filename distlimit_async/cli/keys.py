@@ -38,7 +38,7 @@ def peek(text: str, limits: Sequence[str], costs: Sequence[str], as_json: bool) 
     table = output.table(*output.FIGURES, "Strategy")
     for name, status in decision.limits.items():
         table.add_row(*output.figures(name, status), Text(repr(status.strategy)))
-    output.console().print(Text(f"{shown(key)}: {_verdict(decision)}"), table)
+    output.show(Text(f"{shown(key)}: {_verdict(decision)}"), table)
 
 
 @click.command()

@@ -57,25 +57,24 @@ async def check(limiter: AsyncLimiter, key: Key, *, refuse: bool) -> None:
         await limiter.peek(cost=0)  # if the limiter cannot work either, that is the one error
         say(f"could not compare the limits with what is stored: {error.__cause__}")
         return
-    if not entries:
-        await limiter.peek(cost=0)  # so that a cluster's node is not taken for a whole server
-        say(await nothing_stored(limiter))
-        return
     in_use, doubts = kinds_in(entries), []
     for text in sorted({key} if isinstance(key, str) else set(key.values())):
         entry = survey.Entry(limiter.name, layout.key_text(text), None, None)
         stored = {
             (limit, shape)
-            for limit, shape in (in_use | ours if in_use - ours else ())
+            for limit, shape in in_use | ours
             if await survey.holds(backend, entry._replace(limit=limit, shape=shape))
         }
+        in_use |= stored  # which the sample may have missed
         if stored and not stored & ours:
             doubts.append(differs(f"the key {text!r} is", stored, limiter))
             if refuse:
                 raise Failure(doubts[-1])
         elif stored - ours:
             doubts.append(leaves_out(f"the key {text!r} is", stored - ours))
-    if not doubts and in_use and not in_use & ours:
+    if not entries and not in_use:
+        doubts.append(await nothing_stored(limiter))
+    elif not doubts and in_use and not in_use & ours:
         doubts.append(differs(f"other keys of {limiter.name!r} are", in_use, limiter))
     for doubt in doubts:
         say(doubt)

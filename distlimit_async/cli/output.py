@@ -5,7 +5,7 @@ import re
 import sys
 
 import click
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
@@ -94,6 +94,14 @@ def console() -> Console:
     """Standard output. Lines are wrapped only on a terminal."""
     width = None if sys.stdout.isatty() else _UNWRAPPED
     return Console(width=width, markup=False, emoji=False, highlight=False)
+
+
+def show(*parts: RenderableType) -> None:
+    """Print, without the spaces that pad a table's last column."""
+    screen = console()
+    with screen.capture() as capture:
+        screen.print(*parts)
+    click.echo(re.sub(r"(?m) +$", "", capture.get()), nl=False)
 
 
 def fields(decision: Decision) -> dict[str, object]:

@@ -4,9 +4,10 @@ import asyncio
 import sys
 
 import click
-from rich.console import Console, Group, RenderableType
+from rich.console import Console, Group
 from rich.live import Live
 from rich.progress import Progress
+from rich.table import Table
 from rich.text import Text
 
 from distlimit_async import AsyncLimiter, BackendUnavailable
@@ -53,7 +54,7 @@ def top(count: int, interval: float, once: bool, as_json: bool) -> None:
     if as_json:
         output.print_json([_fields(row) for row in ranking.blocked + ranking.fullest])
     else:
-        console.print(_view(limiter, ranking, 2 * count))
+        output.show(_title(limiter, ranking), *_tables(ranking, 2 * count))
 
 
 async def _scan_once(limiter: AsyncLimiter, count: int) -> Ranking:
@@ -75,8 +76,9 @@ async def _watch(limiter: AsyncLimiter, count: int, interval: float, console: Co
     doubt = ""
 
     def show(ranking: Ranking, status: str) -> None:
-        view = _view(limiter, ranking, max(console.height - _SPARE_LINES, 2))
-        live.update(Group(view, Text(output.one_line(status), "yellow")))
+        tables = _tables(ranking, max(console.height - _SPARE_LINES, 2))
+        note = Text(output.one_line(status), "yellow")
+        live.update(Group(_title(limiter, ranking), note, *tables))
 
     with Live(console=console, refresh_per_second=5) as live:
         while True:
@@ -106,14 +108,17 @@ async def _doubt(limiter: AsyncLimiter, ranking: Ranking) -> str:
     return "" if ranking.kinds or ranking.blocked else await mismatch.nothing_stored(limiter)
 
 
-def _view(limiter: AsyncLimiter, ranking: Ranking, room: int) -> RenderableType:
-    """At most `room` rows, of which blocked keys take over half only if the others leave it."""
-    blocked = ranking.blocked[: max(room // 2, room - len(ranking.fullest))]
-    rows = blocked + ranking.fullest[: room - len(blocked)]
-    title = Text(
+def _title(limiter: AsyncLimiter, ranking: Ranking) -> Text:
+    return Text(
         f"{output.shown(limiter.name)} at {survey.address(naming.backend_of(limiter))}: "
         f"{ranking.active_count:,} in use, {ranking.blocked_count:,} blocked"
     )
+
+
+def _tables(ranking: Ranking, room: int) -> list[Table]:
+    """One table, or none if empty. Blocked keys take over half its room only if that is spare."""
+    blocked = ranking.blocked[: max(room // 2, room - len(ranking.fullest))]
+    rows = blocked + ranking.fullest[: room - len(blocked)]
     table = output.table("Key", *output.FIGURES)
     for row in rows:
         key = survey.user_key(row.text)
@@ -122,7 +127,7 @@ def _view(limiter: AsyncLimiter, ranking: Ranking, room: int) -> RenderableType:
         if row.decision.blocked:
             cells[1:3] = Text("blocked", "bold red"), Text()
         table.add_row(label, *cells)
-    return Group(title, table) if rows else title
+    return [table] if rows else []
 
 
 def _fields(row: Row) -> dict[str, object]:

@@ -5,6 +5,7 @@ import os
 import pty
 import re
 import select
+import signal
 import subprocess
 import sys
 import termios
@@ -50,6 +51,8 @@ class Cli:
     @contextmanager
     def started(self, *args, **streams):
         streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **streams}
+        # A test run in a shell's background ignores Ctrl-C, and its children would too.
+        streams["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
         with subprocess.Popen([*COMMAND, *args], **{**self.settings, **streams}) as process:
             try:
                 yield process

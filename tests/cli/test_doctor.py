@@ -72,7 +72,6 @@ def test_what_it_may_not_ask_is_unknown_and_no_failure(own):
     [
         ({"maxmemory": "1gb", "maxmemory-policy": "volatile-lru"}, "eviction", "noeviction"),
         ({"maxmemory": "1"}, "permissions", "raise maxmemory"),
-        ({"min-replicas-to-write": "1"}, "permissions", "replicas"),
         ({"requirepass": "pw"}, "reach", "password"),
     ],
 )

@@ -1,8 +1,10 @@
 import json
+from unittest.mock import AsyncMock
 
 import pytest
 
 from distlimit_async import AsyncLimiter, Decision, TokenBucket
+from distlimit_async.cli import mismatch
 from tests.cli.process import API, Cli
 from tests.support.servers import Server
 
@@ -92,7 +94,14 @@ async def test_lesser_doubts_are_voiced(cli, backend):
         assert result.returncode == 0 and doubt in result.stderr
 
 
-async def test_a_user_who_may_not_scan_can_still_peek():
+async def test_a_key_that_the_sample_misses_raises_no_doubt(api, monkeypatch, capsys):
+    await api.acquire("a")
+    monkeypatch.setattr(mismatch, "_sample", AsyncMock(return_value=[]))
+    await mismatch.check(api, "a", refuse=True)
+    assert capsys.readouterr().err == ""
+
+
+def test_a_user_who_may_not_scan_can_still_peek():
     with Server() as server:
         server.cli("ACL", "SETUSER", "default", "-scan")
         result = Cli(server.url)("peek", "a", *API)

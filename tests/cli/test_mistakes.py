@@ -18,6 +18,7 @@ NAMED = "--name api --rate org=9/s --rate user=5/s"
     [
         ("peak a", "No such command 'peak'"),
         ("peek a --name api", "give --rate"),
+        ("peek -100 --name api --rate 5/s", "goes last, after '--'"),
         ("peek a --name api --rate 5/fortnight", "'fortnight'"),
         ("peek a --name api --rate 5/s --strategy gcra", "token-bucket, leaky-bucket, not 'gcra'"),
         ("peek a --name api --rate 5/s --cost 6", "can never fit"),

@@ -149,7 +149,7 @@ async def holds(backend: RedisBackend, entry: Entry) -> bool:
         reply = await node.attempt("EXISTS", name)
         if not isinstance(reply, ResponseError):
             return bool(reply)
-        if not is_redirect(reply):
+        if not (is_redirect(reply) and is_cluster(backend)):
             raise translate(reply, node.address)
     return False  # its slot is on the move
 
