@@ -93,6 +93,6 @@ def undo(call: Call, answer: Answer) -> Call | None:
     if not answer[0] & DENIED:
         receipts = zip(call.parts, answer[RECEIPT::WIDTH], strict=True)
         return Call("settle", [part._replace(receipt=r, held=part.cost) for part, r in receipts])
-    if call.terms.owner and binding(answer) != call.terms.turn:
+    if call.terms.patience and binding(answer) != call.terms.turn:
         return Call("withdraw", call.parts, Terms(call.terms.owner, turn=binding(answer)))
     return None

@@ -54,11 +54,8 @@ class Lines:
         if waiter not in line.front:
             self._step_out(waiter)
             return False
-        if waiter.count is None:
-            costly = [(part.limit, part.key) for part in waiter.parts if part.cost]
-            likely = (c for c in costly if len(waiter.parts) == 1 or self.line_of(c))
-            waiter.count = next(likely, None)
-        if (count := waiter.count) is None:
+        count = waiter.count = waiter.count or self.likely_count(waiter)
+        if count is None:
             return True
         queue = self.line_of(count)
         if queue is None:
@@ -66,6 +63,11 @@ class Lines:
         if waiter not in queue.places:
             queue.add(waiter, next(self._places))
         return waiter in queue.front
+
+    def likely_count(self, waiter: Waiter) -> CountId | None:
+        """What will hold the waiter up: its only count, or one that holds others up."""
+        costly = [(part.limit, part.key) for part in waiter.parts if part.cost]
+        return next((c for c in costly if len(waiter.parts) == 1 or self.line_of(c)), None)
 
     def turn(self, waiter: Waiter) -> int:
         """The index of the part whose line the waiter heads, or -1."""

@@ -41,7 +41,7 @@ from distlimit_async.calls import (
 from distlimit_async.errors import BackendUnavailable
 from distlimit_async.forks import restart_after_fork
 from distlimit_async.outage import Gate
-from distlimit_async.units import MAX_USED, Duration, microseconds
+from distlimit_async.units import FOREVER, MAX_USED, Duration, microseconds
 from distlimit_async.waiting.line import KeyLine
 from distlimit_async.waiting.lines import Lines, line_id
 from distlimit_async.waiting.waiter import LEAD, CountId, Waiter
@@ -87,8 +87,12 @@ class Room:
         if self.has_line(parts):
             waits = terms.patience and not self._is_full(parts)
             return None if waits else await self.refuse(parts)
-        if terms.horizon and not waiter.has_one_key:
+        if terms.patience and not waiter.has_one_key:
             terms = terms._replace(horizon=0)  # see Lines.may_book
+            if self._lines.likely_count(waiter) and not self._is_full(parts):
+                if terms.patience == FOREVER:
+                    return None
+                terms = terms._replace(patience=0)  # the line's first waiter makes the claim
         return await self._gate.run(Call("take", parts, terms))
 
     def must_wait(self, waiter: Waiter, answer: Answer) -> bool:

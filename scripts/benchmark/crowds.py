@@ -61,11 +61,27 @@ class Users(NamedTuple):
         ]
 
 
-async def crowd(who: Callers | Users, url: str) -> AsyncIterator[list[float] | None]:
-    """A job: connect; then, given a start and a length, yield when each call was admitted."""
+class Outcome(NamedTuple):
+    admissions: list[list[float]]  # each process's, in seconds from the start
+    backend_calls: int
+
+
+def tap_pipes() -> list[Any]:
+    """A list that gains each call that this library sends; the server sees only batches."""
+    from distlimit_async.backends.redis.pipe import Pipe
+
+    sent, submit = [], Pipe.submit
+    Pipe.submit = lambda pipe, request: sent.append(None) or submit(pipe, request)
+    return sent
+
+
+async def crowd(who: Callers | Users, url: str) -> AsyncIterator[tuple[list[float], int] | None]:
+    """A job: connect; then, given a start and a length, yield the admissions and our calls."""
+    sent = [] if who.peer else tap_pipes()
     asks = await who.prepare(url)
     start, seconds = yield None
     admitted = []
+    sent.clear()
 
     async def caller(ask: Ask) -> None:
         while True:
@@ -74,7 +90,7 @@ async def crowd(who: Callers | Users, url: str) -> AsyncIterator[list[float] | N
 
     await asyncio.sleep(start + who.joins - time.time())
     await run_until(start + seconds, map(caller, asks))
-    yield [instant for instant in admitted if instant < seconds]
+    yield [instant for instant in admitted if instant < seconds], len(sent)
 
 
 async def run_until(end: float, callers: Iterable[Coroutine[Any, Any, None]]) -> None:
@@ -86,8 +102,8 @@ async def run_until(end: float, callers: Iterable[Coroutine[Any, Any, None]]) ->
 
 def run(
     processes: Sequence[Callers | Users], url: str, seconds: float, *, kill_at: float | None = None
-) -> list[list[float]]:
-    """Each process's admissions, in seconds from the start. `kill_at` kills the last process."""
+) -> Outcome:
+    """Run these processes side by side. `kill_at` kills the last one."""
     with Redis.from_url(url) as client, ExitStack() as stack:
         workers = [stack.enter_context(Worker(crowd, w, url, peer=w.peer)) for w in processes]
         for worker in workers:
@@ -100,4 +116,6 @@ def run(
         if kill_at:
             time.sleep(start + kill_at - time.time())
             workers.pop().kill()
-        return [worker.receive() for worker in workers]
+        admissions, sent = zip(*(worker.receive() for worker in workers), strict=True)
+        scripts = client.info("commandstats").get("cmdstat_evalsha", {}).get("calls", 0)
+        return Outcome(list(admissions), scripts if processes[0].peer else sum(sent))

@@ -2,7 +2,8 @@
 
 import asyncio
 import random
-import tracemalloc
+import resource
+import sys
 from collections.abc import AsyncIterator, Iterator
 from time import perf_counter
 from typing import Any
@@ -28,13 +29,23 @@ async def line_up(size: int, url: str | None) -> tuple[Any, list[asyncio.Task[An
     return limiter, tasks
 
 
-async def costs(size: int, url: str | None) -> AsyncIterator[dict[str, float]]:
-    """A job: yield what each waiter costs."""
-    start = perf_counter()
-    limiter, tasks = await line_up(size, url)
-    queued = perf_counter()
+async def serve(limiter: Any, tasks: list[asyncio.Task[Any]]) -> None:
     await limiter.reset()
     await asyncio.gather(*tasks)
+
+
+def peak_bytes() -> int:
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else 1024 * peak
+
+
+async def costs(size: int, url: str | None) -> AsyncIterator[dict[str, float]]:
+    """A job: yield what each waiter costs."""
+    await serve(*await line_up(1, url))  # to import and connect
+    start, resident = perf_counter(), peak_bytes()
+    limiter, tasks = await line_up(size, url)
+    queued, grown = perf_counter(), peak_bytes() - resident
+    await serve(limiter, tasks)
     seconds = {"µs to join": queued - start, "µs to be served": perf_counter() - queued}
 
     limiter, tasks = await line_up(size, url)
@@ -47,10 +58,8 @@ async def costs(size: int, url: str | None) -> AsyncIterator[dict[str, float]]:
     if limiter.waiters:
         raise RuntimeError(f"{limiter.waiters} cancelled waiters are still queued")
 
-    tracemalloc.start()
-    limiter, tasks = await line_up(size, url)
     totals = {name: 1e6 * value for name, value in seconds.items()}
-    totals["bytes, with its task"] = tracemalloc.get_traced_memory()[0]
+    totals["bytes, with its task"] = grown
     yield {name: total / size for name, total in totals.items()}
 
 

@@ -29,7 +29,7 @@ def waiting(url: str, options: Options) -> Iterator[str]:
 def pacing(url: str, options: Options) -> str:
     columns = []
     for contender in options.entrants(CAN_WAIT):
-        each, calls = counted([Callers(contender, PACED, 200)] * 4, url)
+        each, calls = crowds.run([Callers(contender, PACED, 200)] * 4, url, SECONDS)
         instants = merged(each)
         share = len(instants) / (PACED.limit * SECONDS)
         ahead = max(n - instant * PACED.limit for n, instant in enumerate(instants))
@@ -63,7 +63,7 @@ def heavy(url: str, options: Options) -> str:
         for contender in contenders:
             light = Callers(contender, bucket, 1 if polls else 10, polls=polls)
             whole = Callers(contender, bucket, 1, cost=bucket.capacity, joins=joins)
-            *_, served = crowds.run([light] * 3 + [whole], url, joins + patience)
+            served = crowds.run([light] * 3 + [whole], url, joins + patience).admissions[-1]
             wait = served[0] - joins if served else None
             text = f"{wait:.2f} s" if wait else f"not in {patience} s"
             rows[-1].append(verdict(text, wait is not None and wait <= 2 * bucket.period))
@@ -79,7 +79,7 @@ def killed(url: str, options: Options) -> str:
         if not contender.peer:  # the peers book nothing ahead
             victims["paced calls"] = [Callers(contender, PACED, 200)] * 4
         for title, processes in victims.items():
-            instants = merged(crowds.run(processes, url, seconds, kill_at=kill_at))
+            instants = merged(crowds.run(processes, url, seconds, kill_at=kill_at).admissions)
             before = longest_gap(instants, 0, kill_at)
             after = longest_gap(instants, kill_at, seconds)
             cells = [f"{before:.2f} s", f"{after:.2f} s", verdict("2 s", after <= 2)]
@@ -93,7 +93,7 @@ def shared(url: str) -> str:
     rows = []
     for processes, greedy in (1, False), (4, False), (4, True):
         groups = [Users(rule, range(n, 200, processes), greedy) for n in range(processes)]
-        each, calls = counted(groups, url)
+        each, calls = crowds.run(groups, url, SECONDS)
         instants = merged(each)
         share = len(instants) / (rule.capacity + rule.limit * SECONDS)
         rows.append([
@@ -105,10 +105,6 @@ def shared(url: str) -> str:
         ])  # fmt: skip
     head = ["Processes", "More users, held up by their own limit", "Backend calls an admission (3)"]
     return table([*head, "Share of the rate (98%)", "Longest pause"], rows)
-
-
-def counted(processes, url):
-    return crowds.run(processes, url, SECONDS), 0
 
 
 def merged(processes: Sequence[Sequence[float]]) -> list[float]:

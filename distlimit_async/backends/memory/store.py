@@ -35,6 +35,7 @@ class Claim(NamedTuple):
     owner: int
     cost: int
     until: int
+    horizon: int  # how far ahead its waiter can be booked
 
 
 class Hold(NamedTuple):

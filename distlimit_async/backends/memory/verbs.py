@@ -6,6 +6,8 @@ The rules of `take`:
    nothing. Waits are reported from the clock.
 2. A count that is booked ahead admits nothing before that instant.
 3. Claims are served in order: a call must fit after the cost of every claim before its own.
+   If all would fit within the horizons of all, it may go first, as they can still be booked:
+   otherwise each turn would wait for a round trip from the process whose turn it is.
    A call never passes a claim of its own owner's, whose earlier waiter made it.
 4. If every part fits, all are charged. If all will fit within the horizon, and no block or claim
    is in the way, all are charged at that instant: a booking.
@@ -60,6 +62,7 @@ class Count:
     def judge(self, terms: Terms, has_turn: bool) -> tuple[int, int, int, bool]:
         """Return the wait, what remains, the time until reset, and whether others come first."""
         cost, ahead, own_claim = self.part.cost, self.part.ahead, False
+        horizon = terms.horizon
         for claim in self.claims if cost else ():
             if claim.owner == terms.owner:
                 if has_turn:
@@ -67,8 +70,10 @@ class Count:
                 own_claim = True
                 if self.part.ahead:  # which counts this claim already
                     continue
-            ahead += claim.cost
+            ahead, horizon = ahead + claim.cost, min(horizon, claim.horizon)
         wait, remaining = self.strategy.check(self.state, self.at, cost, min(ahead, MAX_USED))
+        if ahead and 0 < wait <= horizon - (self.at - self.now):
+            ahead, (wait, _) = 0, self.strategy.check(self.state, self.at, cost, 0)
         behind = own_claim or (ahead > 0 and wait > 0)
         if wait or self.booked:
             wait += self.at - self.now
@@ -77,9 +82,10 @@ class Count:
         lasts = self.state[1] - self.now if self.booked or self.state[1] > self.at else 0
         return wait, remaining, lasts, behind
 
-    def claim(self, owner: int, has_turn: bool) -> None:
+    def claim(self, terms: Terms, has_turn: bool) -> None:
         """Join the claims, or renew this call's own claim in its place."""
-        claim = Claim(owner, self.part.cost, self.now + CLAIM_LIFE)
+        owner = terms.owner
+        claim = Claim(owner, self.part.cost, self.now + CLAIM_LIFE, terms.horizon)
         if all(other.owner != owner for other in self.claims):
             self.claims = [*self.claims, claim][:MAX_CLAIMS]
         elif has_turn:
@@ -133,7 +139,7 @@ def _decide(counts: Sequence[Count], terms: Terms, write: bool) -> Answer:
     if longest and not (may_book and longest <= terms.horizon):
         binding = counts[index := waits.index(longest)]
         if write and terms.owner and longest <= terms.patience and binding.part.cost:
-            binding.claim(terms.owner, index == terms.turn)
+            binding.claim(terms, index == terms.turn)
             binding.save()
         return tuple(answer)
 

@@ -1,5 +1,6 @@
 -- What each verb does: the twin of backends/memory/verbs.py, which has the rules.
--- While there are waiters, a count ends with " | booked owner cost until owner cost until...".
+-- While there are waiters, a count ends with " | booked", and " owner cost until horizon" for
+-- each claim.
 
 local function put(key, value, till)
   command('SET', key, value, 'PX', time_to_live(till))
@@ -43,8 +44,9 @@ local function load(part, k)
     local booked, claims = match(rest, '^ | ([01])([ %d]*)$')
     if not booked then damaged(key) end
     count.booked = booked == '1' and clock < count.at and count.at <= clock + SECOND
-    for owner, cost, till in string.gmatch(claims, ' (%d+) (%d+) (%d+)') do
-      if till + 0 > clock then table.insert(count.claims, { owner + 0, cost + 0, till + 0 }) end
+    for owner, cost, till, horizon in string.gmatch(claims, ' (%d+) (%d+) (%d+) (%d+)') do
+      local claim = { owner + 0, cost + 0, till + 0, horizon + 0 }
+      if claim[3] > clock then table.insert(count.claims, claim) end
     end
   end
   return count
@@ -56,7 +58,7 @@ local function save(count)
   if count.booked or #count.claims > 0 then
     local words = { receipt, count.booked and '| 1' or '| 0' }
     for i, claim in ipairs(count.claims) do
-      words[i + 2], till = format('%d %d %d', unpack(claim)), max(till, claim[3])
+      words[i + 2], till = format('%d %d %d %d', unpack(claim)), max(till, claim[3])
     end
     put(count.key, table.concat(words, ' '), till)
   elseif till > count.at then
@@ -73,10 +75,11 @@ local function claim_of(count, owner)
   end
 end
 
-local function claim(count, owner, has_turn)
-  local own = claim_of(count, owner)
+local function claim(count, order, has_turn)
+  local own = claim_of(count, order.owner)
   if own and has_turn or not own and #count.claims < MAX_CLAIMS then
-    count.claims[own or #count.claims + 1] = { owner, count.part.cost, clock + CLAIM_LIFE }
+    local renewed = { order.owner, count.part.cost, clock + CLAIM_LIFE, order.horizon }
+    count.claims[own or #count.claims + 1] = renewed
   end
 end
 
@@ -85,17 +88,22 @@ local function withdraw(count, owner)
   if own then table.remove(count.claims, own) end
 end
 
-local function judge(count, owner, has_turn)
-  local part, s = count.part, count.state
-  local ahead, own_claim = part.ahead, false
+local function judge(count, order, has_turn)
+  local part, s, owner = count.part, count.state, order.owner
+  local ahead, horizon, own_claim = part.ahead, order.horizon, false
   for _, other in ipairs(part.cost > 0 and count.claims or {}) do
     if other[1] == owner then
       if has_turn then break end
       own_claim = true
     end
-    if other[1] ~= owner or part.ahead == 0 then ahead = ahead + other[2] end
+    if other[1] ~= owner or part.ahead == 0 then
+      ahead, horizon = ahead + other[2], min(horizon, other[4])
+    end
   end
   local wait, remaining = part.twin.check(s, count.at, part.cost, min(ahead, MAX_USED))
+  if ahead > 0 and 0 < wait and wait <= horizon - (count.at - clock) then
+    ahead, wait = 0, part.twin.check(s, count.at, part.cost, 0)
+  end
   local behind = own_claim or ahead > 0 and wait > 0
   if wait > 0 or count.booked then wait = wait + count.at - clock end
   if own_claim or count.booked then wait, remaining = max(wait, 1), 0 end
@@ -107,7 +115,7 @@ local function decide(order, k, write)
   local longest, binding, may_book = 0, 1, true
   for i, part in ipairs(order.parts) do
     counts[i] = load(part, k)
-    local wait, remaining, lasts, behind = judge(counts[i], order.owner, i == order.turn)
+    local wait, remaining, lasts, behind = judge(counts[i], order, i == order.turn)
     for block = k + part.first_block, k + part.last_block do
       local left = block_end(block, value_at(block)) - clock
       if left > 0 then
@@ -123,7 +131,7 @@ local function decide(order, k, write)
   may_book = may_book and (order.turn == 0 or answer[4 * order.turn - 2] == longest)
   if longest > 0 and not (may_book and longest <= order.horizon) then
     if write and order.owner > 0 and longest <= order.patience and order.parts[binding].cost > 0 then
-      claim(counts[binding], order.owner, binding == order.turn)
+      claim(counts[binding], order, binding == order.turn)
       save(counts[binding])
     end
     return answer
