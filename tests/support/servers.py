@@ -12,7 +12,7 @@ import socket
 import subprocess
 import tempfile
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import redis
@@ -108,7 +108,7 @@ class Server:
         self.stop()
         shutil.rmtree(self.directory)
 
-    def start(self):
+    def start(self, wait_for=None):
         """Start, or start again on the same port and directory, and wait until it listens."""
         if not (binary := find_server()):
             raise NoServer
@@ -125,7 +125,7 @@ class Server:
         def ready():
             if self.process.poll() is not None:
                 raise RuntimeError(f"{binary} did not start:\n{log.read_text()}")
-            return self._ready_line in log.read_text().lower()
+            return (wait_for or self._ready_line) in log.read_text().lower()
 
         wait_until(ready, f"{binary} to start")
 
@@ -228,6 +228,31 @@ class Cluster(_Group):
             replica.cli("CLUSTER", "REPLICATE", primary.cli("CLUSTER", "MYID"))
         wait_until(lambda: all(map(_in_sync, replicas)), "the replicas to catch up")
         wait_until(lambda: self._all_see(replicas=len(replicas)), "the replicas to be known")
+
+    def owner(self, slot):
+        """The primary that serves this slot."""
+        running = next(each for each in self.servers if each.process.poll() is None)
+        ranges = running.cli("CLUSTER", "SLOTS")
+        port = next(node[1] for first, last, node, *_ in ranges if first <= slot <= last)
+        return next(server for server in self.servers if server.port == port)
+
+    @contextmanager
+    def migrating(self, slot):
+        """Hand a slot to another primary. Its keys move on leaving, or when the value is called."""
+        primaries, source = self.servers[: self._nodes], self.owner(slot)
+        target = primaries[(primaries.index(source) + 1) % self._nodes]
+        source_id, target_id = source.cli("CLUSTER", "MYID"), target.cli("CLUSTER", "MYID")
+
+        def move_keys():
+            while keys := source.cli("CLUSTER", "GETKEYSINSLOT", slot, 1000):
+                source.cli("MIGRATE", HOST, target.port, "", 0, 10_000, "KEYS", *keys)
+
+        target.cli("CLUSTER", "SETSLOT", slot, "IMPORTING", source_id)
+        source.cli("CLUSTER", "SETSLOT", slot, "MIGRATING", target_id)
+        yield move_keys
+        move_keys()
+        for server in dict.fromkeys([target, source, *primaries]):
+            server.cli("CLUSTER", "SETSLOT", slot, "NODE", target_id)
 
     def _all_see(self, replicas):
         def sees(server):

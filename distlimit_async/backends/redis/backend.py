@@ -161,6 +161,11 @@ class RedisBackend(Backend):
 
 
 def _raise_for(answer: Answer) -> Answer:
+    if answer[0] == DAMAGED and answer[2]:
+        raise BackendMisconfigured(
+            f"the strategy's Lua failed on the Redis key {answer[1].decode()!r}, which may be "
+            f"damaged: {answer[2].decode(errors='replace')}"
+        )
     if answer[0] == DAMAGED:
         raise BackendMisconfigured(
             f"the Redis key {answer[1].decode()!r} holds something that this limiter did not "

@@ -87,10 +87,10 @@ if ARGV[4] == 'probe' then redis.call('SET', KEYS[#KEYS], '', 'PX', '1') end
 local k = 1
 for i = 5, #ARGV do
   local order = orders[ARGV[i]] or read_order(ARGV[i])
-  if not pcall(run, order, k) then
+  local ran, problem = pcall(run, order, k)
+  if not ran then
     if refusal then return refusal end
-    -- Any other error comes of numbers that no strategy would have written.
-    answer(order, failure or { DAMAGED, KEYS[k] })
+    answer(order, failure or { DAMAGED, KEYS[k], tostring(problem) })
     failure = nil
   end
   k, n = k + order.keys, n + order.width

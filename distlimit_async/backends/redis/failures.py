@@ -55,6 +55,8 @@ def translate(error: BaseException, node: str) -> LimiterError:
         failure = BackendUnavailable(f"Redis at {node} is unavailable ({what})")
     elif code_of(error) in (*REDIRECTS, "CROSSSLOT"):
         failure = BackendMisconfigured(f"{node} is a cluster node; use a redis+cluster:// URL")
+    elif "unauthenticated" in what:  # from Redis 7, which hangs up on a long command before AUTH
+        failure = BackendMisconfigured(f"Redis at {node} needs a password, and was given none")
     else:
         failure = BackendMisconfigured(f"Redis at {node} cannot be used as it is set up ({what})")
     failure.__cause__ = error

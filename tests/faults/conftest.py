@@ -1,0 +1,48 @@
+import asyncio
+import time
+from contextlib import AsyncExitStack
+
+import pytest
+
+from distlimit_async import AsyncLimiter, BackendUnavailable, RedisBackend
+from tests.support.proxy import Proxy
+from tests.support.servers import Server
+
+
+@pytest.fixture
+async def connect():
+    """Builds a limiter on a backend of its own, which is closed after the test."""
+    async with AsyncExitStack() as stack:
+
+        def build(url, limits="5/hour", *, timeout=30, backend=None, **options):
+            made = RedisBackend(url, timeout=timeout, **backend or {})
+            stack.push_async_callback(made.aclose)
+            return AsyncLimiter(limits, made, **{"name": "test"} | options)
+
+        yield build
+
+
+@pytest.fixture
+def proxy(server, redis_url):
+    with Proxy(server.port) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def own_server():
+    """A server that the test may stop or reconfigure."""
+    with Server() as server:
+        yield server
+
+
+async def recovered(call):
+    """The first result of `call` that the backend itself gives."""
+    deadline = time.monotonic() + 30
+    while time.monotonic() < deadline:
+        try:
+            if not (decision := await call()).degraded:
+                return decision
+        except BackendUnavailable:
+            pass
+        await asyncio.sleep(0.02)
+    raise AssertionError("limiting did not resume")

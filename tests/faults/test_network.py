@@ -1,0 +1,140 @@
+"""Through a proxy that spoils replies: no call is charged twice, or gets another's answer."""
+
+import asyncio
+import random
+import time
+
+import pytest
+from redis.asyncio import Redis
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+
+from distlimit_async import BackendUnavailable, TokenBucket
+from tests.faults.conftest import recovered
+
+FAULTS = {
+    "dropped": lambda proxy: proxy.drop_reply(),
+    "dropped in silence": lambda proxy: proxy.drop_reply(close=False),
+    "halved": lambda proxy: proxy.halve_reply(),
+    "halved in silence": lambda proxy: proxy.halve_reply(close=False),
+    "reset": lambda proxy: proxy.reset_reply(),
+    "late": lambda proxy: proxy.delay_reply(1.5),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+async def test_a_call_whose_reply_is_spoiled_is_charged_once(connect, proxy, fault):
+    limiter = connect(proxy.url, timeout=0.5)
+    await limiter.peek()
+    FAULTS[fault](proxy)
+    async with asyncio.timeout(10):
+        with pytest.raises(BackendUnavailable):
+            await limiter.try_acquire()
+    assert (await limiter.try_acquire()).remaining == 3
+
+
+async def test_a_lent_clients_retries_are_not_used(connect, proxy):
+    limiter = connect(Redis(host="127.0.0.1", port=proxy.port, retry=Retry(NoBackoff(), 10)))
+    await limiter.peek()
+    proxy.drop_reply()
+    with pytest.raises(BackendUnavailable):
+        await limiter.try_acquire()
+    assert (await limiter.try_acquire()).remaining == 3
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+async def test_in_a_crowd_each_call_gets_its_own_answer(connect, proxy, fault):
+    limiter = connect(proxy.url, "1000/hour", timeout=0.5)
+    await limiter.peek()
+    FAULTS[fault](proxy)
+    costs = range(1, 1001)  # more than fit in flight, so some go on a new connection
+    calls = (limiter.try_acquire(str(cost), cost=cost) for cost in costs)
+    results = await asyncio.gather(*calls, return_exceptions=True)
+    assert isinstance(results[0], BackendUnavailable)
+    await recovered(limiter.peek)
+    afterwards = await asyncio.gather(*(limiter.peek(str(cost)) for cost in costs))
+    for cost, result, after in zip(costs, results, afterwards, strict=True):
+        if isinstance(result, BackendUnavailable):
+            assert after.remaining in (1000, 1000 - cost)
+        else:
+            assert result.remaining == after.remaining == 1000 - cost
+
+
+async def test_calls_cancelled_in_flight_are_refunded_and_confuse_nobody(connect, proxy):
+    limiter, dice = connect(proxy.url, TokenBucket(1, 86_400, burst=1000)), random.Random(1)
+    await limiter.peek()
+    proxy.delay = 0.05
+    tasks = {n: asyncio.create_task(limiter.try_acquire(str(n), cost=n)) for n in range(1, 200)}
+    for _ in range(5):
+        await asyncio.sleep(0)
+    for task in dice.sample(list(tasks.values()), 100):
+        task.cancel()
+    await asyncio.wait(tasks.values())
+    await limiter.backend.aclose()  # which sees the refunds out
+    proxy.delay = 0
+    for cost, task in tasks.items():
+        left = (await limiter.peek(str(cost))).remaining
+        assert left == (1000 if task.cancelled() else task.result().remaining)
+        assert task.cancelled() or left == 1000 - cost
+
+
+async def test_a_connection_that_died_while_idle_is_replaced_unnoticed(connect, server, redis_url):
+    limiter = connect(redis_url)
+    await limiter.try_acquire()
+    await asyncio.sleep(0.01)
+    server.cli("CLIENT", "KILL", "TYPE", "normal")
+    await asyncio.sleep(0.05)
+    assert (await limiter.try_acquire()).remaining == 3
+
+
+@pytest.mark.parametrize("connected", [False, True])
+async def test_silence_ends_at_the_timeout_for_every_caller(connect, proxy, connected):
+    limiter = connect(proxy.url, timeout=0.2)
+    if connected:
+        await recovered(limiter.peek)
+    proxy.go_silent()
+    started = time.monotonic()
+    async with asyncio.timeout(10):  # One timeout for each batch would take far longer.
+        calls = (limiter.try_acquire(str(key)) for key in range(10_000))
+        results = await asyncio.gather(*calls, return_exceptions=True)
+    assert {type(result) for result in results} == {BackendUnavailable}
+    assert time.monotonic() - started >= 0.19
+    proxy.heal()
+    assert await recovered(limiter.try_acquire)
+
+
+async def test_a_burst_behind_slow_round_trips_is_not_an_outage(connect, proxy):
+    limiter = connect(proxy.url, "100/hour", timeout=0.5, on_outage="allow")
+    await limiter.peek()
+    proxy.delay = 0.1
+    decisions = await asyncio.gather(*(limiter.try_acquire() for _ in range(8000)))
+    assert sum(map(bool, decisions)) == 100
+    assert proxy.accepted == 1
+
+
+@pytest.mark.parametrize("ticks", range(6))
+async def test_a_blocked_loop_is_not_an_outage(connect, proxy, ticks):
+    limiter = connect(proxy.url, timeout=0.3, on_outage="allow")
+    await recovered(limiter.peek)
+    await limiter.backend.aclose()
+    call = asyncio.create_task(limiter.try_acquire())
+    for _ in range(3 * ticks):
+        await asyncio.sleep(0)
+    time.sleep(0.35)
+    assert not (await call).degraded
+
+
+async def test_closing_leaves_no_task_socket_or_waiter(connect, proxy):
+    limiter, before = connect(proxy.url), asyncio.all_tasks()
+    calls = asyncio.gather(*(limiter.acquire() for _ in range(8)), return_exceptions=True)
+    await asyncio.sleep(0)
+    await limiter.backend.aclose()
+    assert [type(result).__name__ for result in await calls] == [
+        *["Permit"] * 5,
+        *["BackendUnavailable"] * 3,
+    ]
+    assert asyncio.all_tasks() == before
+    assert limiter.waiters == 0
+    async with asyncio.timeout(10):
+        while proxy.connections:
+            await asyncio.sleep(0.01)
