@@ -38,11 +38,13 @@ class Event:
 
 @dataclass(frozen=True, slots=True)
 class Decided(Event):
-    """A verdict. `backend_seconds` is how long the backend took over the call's first answer."""
+    """A verdict. `backend_seconds` is how long the backend took over the call's first answer, or
+    None if the call joined a queue without asking.
+    """
 
     key: Key
     decision: Decision
-    backend_seconds: float
+    backend_seconds: float | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,7 +111,7 @@ def checked_observers(observers: Iterable[Observer]) -> tuple[Observer, ...]:
     return found
 
 
-def decided(limiter: str, key: Key, decision: Decision, backend_seconds: float) -> Decided:
+def decided(limiter: str, key: Key, decision: Decision, backend_seconds: float | None) -> Decided:
     """The event for a verdict."""
     kind: type[Decided] = Allowed if decision else Denied
     if decision.degraded or decision.shadowed:

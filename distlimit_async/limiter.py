@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from asyncio import CancelledError
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
 from time import perf_counter
 from types import MappingProxyType
@@ -113,14 +114,15 @@ class AsyncLimiter:
         """Charge the call if it fits now. This never waits for quota, or overtakes a waiter."""
         take, largest, policy, lines = self._quick
         if type(key) is str and type(cost) is int and 0 < cost <= largest and key not in lines:
-            answer = take(key, cost, NO_WAIT)
-            if isinstance(answer, tuple):
-                return Decision(policy.limits, answer)
             try:
-                return Decision(policy.limits, await answer)
+                answer = take(key, cost, NO_WAIT)
+                return Decision(policy.limits, answer if isinstance(answer, tuple) else await answer)
             except BackendUnavailable as outage:
                 call = Call("take", policy.call(key, cost))
                 return self._decision(policy, self._gate.instead(call, outage, can_deny=True))
+            except CancelledError:
+                self._gate.abandon(Call("take", policy.call(key, cost)), answer)
+                raise
         started = perf_counter()
         decision = self._decision(policy, await self._ask("take", policy.call(key, cost)))
         self._family.publish(decided, key, decision, perf_counter() - started)
@@ -137,9 +139,12 @@ class AsyncLimiter:
         terms = self._room.usual_terms if max_wait is None else self._room.terms(max_wait)
         ticket, first = next(_tickets), None
         if type(key) is str and type(cost) is int and 0 < cost <= largest and key not in lines:
-            answer = take(key, cost, terms)
             try:
+                answer = take(key, cost, terms)
                 first = answer if isinstance(answer, tuple) else await answer
+            except CancelledError:
+                self._gate.abandon(Call("take", policy.call(key, cost), terms), answer)
+                raise
             except BackendUnavailable as outage:
                 call = Call("take", policy.call(key, cost), terms)
                 first = self._gate.instead(call, outage, can_deny=False)
@@ -247,7 +252,7 @@ class AsyncLimiter:
             answer = await self._ask("take", waiter.parts)
         elif answer is None:
             answer = await room.first_answer(waiter)
-        backend_seconds = perf_counter() - started
+        backend_seconds = None if answer is None else perf_counter() - started
 
         if answer is None or room.must_wait(waiter, answer):
             queued, admitted = family.backend.clock.steady(), False

@@ -1,5 +1,6 @@
 """What happens to a call when its backend cannot answer."""
 
+from asyncio import Future
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -7,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from distlimit_async.backends.base import Backend
 from distlimit_async.backends.memory import MemoryBackend
-from distlimit_async.calls import DEGRADED, DENIED, RECEIPT, WIDTH, Answer, Call, Limit
+from distlimit_async.calls import DEGRADED, DENIED, RECEIPT, WIDTH, Answer, Call, Limit, undo
 from distlimit_async.errors import BackendUnavailable
 from distlimit_async.strategies.base import choice
 from distlimit_async.units import SECOND
@@ -101,6 +102,11 @@ class Gate:
             self._mirror(call)
         if call:
             self.backend.post(call)
+
+    def abandon(self, call: Call, pending: object) -> None:
+        """A lane's caller was cancelled, perhaps in the very tick that brought its answer."""
+        if isinstance(pending, Future) and not pending.cancelled() and not pending.exception():
+            self.post(undo(call, pending.result()))
 
     def _mirror(self, call: Call) -> None:
         if self._mode == "local":

@@ -11,6 +11,7 @@ from distlimit_async.clock import Clock
 from distlimit_async.roster import Roster
 
 # `take` for one limit, with all that does not depend on the key worked out beforehand.
+# It may give a bare future: a caller that is cancelled once that has its answer must undo it.
 Lane = Callable[[str, int, Terms], Answer | Awaitable[Answer]]
 
 

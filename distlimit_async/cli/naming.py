@@ -120,9 +120,6 @@ def _backend(given: dict[str, Any]) -> RedisBackend:
         raise click.UsageError(
             f"give --redis URL (or set {URL_VARIABLE}), or --limiter MODULE:ATTRIBUTE"
         )
-    # The start of such a password would be read as a port, and be printed as one.
-    if re.match(r"[^/]*://[^/?#@]*:[^/?#@]*(#|[/?](?!.*password=)).*@", url, re.DOTALL):
-        raise click.UsageError("the /, ? and # of the Redis URL's password must be %-encoded")
     return RedisBackend(
         url, prefix=given.get("prefix", "dl"), timeout=given.get("timeout", _TIMEOUT)
     )

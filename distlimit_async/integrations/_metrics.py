@@ -42,8 +42,9 @@ class MetricsObserver(ABC):
             self._add_outage(limiter, 0)
         match event:
             case Decided(decision=decision):
-                outcome = _outcome(decision)
-                self._decided(limiter, decision.limit_name, outcome, event.backend_seconds)
+                self._decided(limiter, decision.limit_name, _outcome(decision))
+                if event.backend_seconds is not None:
+                    self._answered(limiter, event.backend_seconds)
             case Queued():
                 self._add_waiters(limiter, 1)
             case Waited():
@@ -56,7 +57,10 @@ class MetricsObserver(ABC):
                     self._add_outage(limiter, self._down[limiter] - was)
 
     @abstractmethod
-    def _decided(self, limiter: str, limit: str, outcome: str, seconds: float) -> None: ...
+    def _decided(self, limiter: str, limit: str, outcome: str) -> None: ...
+
+    @abstractmethod
+    def _answered(self, limiter: str, seconds: float) -> None: ...
 
     @abstractmethod
     def _waited(self, limiter: str, outcome: str, seconds: float) -> None: ...

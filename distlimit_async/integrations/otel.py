@@ -38,8 +38,10 @@ class OpenTelemetryObserver(_metrics.MetricsObserver):
         # Not a gauge, which is exported only in the interval in which it was set.
         self._outage = meter.create_up_down_counter("distlimit.outage", "{outage}", _metrics.OUTAGE)
 
-    def _decided(self, limiter: str, limit: str, outcome: str, seconds: float) -> None:
+    def _decided(self, limiter: str, limit: str, outcome: str) -> None:
         self._decisions.add(1, {"limiter": limiter, "limit": limit, "outcome": outcome})
+
+    def _answered(self, limiter: str, seconds: float) -> None:
         self._backend.record(seconds, {"limiter": limiter})
 
     def _waited(self, limiter: str, outcome: str, seconds: float) -> None:

@@ -72,8 +72,10 @@ class PrometheusObserver(_metrics.MetricsObserver):
                 _by_registry[registry] = instruments
         self._instruments = _by_registry[registry]
 
-    def _decided(self, limiter: str, limit: str, outcome: str, seconds: float) -> None:
+    def _decided(self, limiter: str, limit: str, outcome: str) -> None:
         self._instruments.decisions.labels(limiter, limit, outcome).inc()
+
+    def _answered(self, limiter: str, seconds: float) -> None:
         self._instruments.backend.labels(limiter).observe(seconds)
 
     def _waited(self, limiter: str, outcome: str, seconds: float) -> None:

@@ -30,6 +30,9 @@ class Strategy(ABC):
     blank: ClassVar[State] = ()  # this strategy's own fields on a fresh key
     has_list: ClassVar[bool] = False  # whether the twin keeps a Redis list beside the state
     dated: ClassVar[bool] = False  # whether `arguments` depends on the time
+    # A promise that saves a `check` in process: `charge` changes nothing in place, and its second
+    # result is negative exactly when the cost did not fit.
+    charge_tells_fit: ClassVar[bool] = False
 
     limit: int
     period: float | None  # in seconds
@@ -54,7 +57,10 @@ class Strategy(ABC):
 
     @abstractmethod
     def charge(self, state: State, now: int, cost: int) -> tuple[State, int]:
-        """Return (the state with `cost` spent, fit or not, the largest cost that fits then)."""
+        """Return (the state with `cost` spent, fit or not, the largest cost that fits then).
+
+        The second is shown to users only if `cost` did fit.
+        """
 
     @abstractmethod
     def refund(self, state: State, now: int, cost: int) -> State:

@@ -13,14 +13,16 @@ class LeakyBucket(Strategy):
 
     code = "lb"
     lua = read_lua("leaky_bucket")
+    charge_tells_fit = True
 
     def check(self, state: State, now: int, cost: int, ahead: int) -> tuple[int, int]:
         wait = min(state[1] - now + self._time_for(ahead), CENTURY)
         return wait, 0 if wait else self.limit
 
     def charge(self, state: State, now: int, cost: int) -> tuple[State, int]:
-        busy = state[1] - now + self._time_for(cost)
-        return (now, now + (busy if busy < CENTURY else CENTURY), state[2]), 0
+        early = state[1] - now
+        busy = early + self._time_for(cost)
+        return (now, now + (busy if busy < CENTURY else CENTURY), state[2]), -early
 
     def refund(self, state: State, now: int, cost: int) -> State:
         return now, max(now, state[1] - self._time_for(cost)), state[2]

@@ -79,6 +79,7 @@ end
 local function trim(s, now)
   s[STAMP] = now
   if not s.aged then return end
+  s.aged = false
   if s[USED] == 0 or s[FIRST] == s[LAST] then
     command('DEL', s.list)
   else
@@ -91,7 +92,9 @@ local function append(s, expiry, cost)
     s[FIRST], s[LAST] = 1, 1
   elseif expiry > s[LAPSE] then
     local length = command('RPUSH', s.list, format('%d %d', s[LAPSE], s[TOTAL]))
-    command('PEXPIRE', s.list, time_to_live(expiry))
+    if length == 1 or not ttl_covers(s[LAPSE], expiry) then
+      command('PEXPIRE', s.list, time_to_live(expiry))
+    end
     s[SPREAD], s[LAST] = s[SPREAD] + expiry - s[LAPSE], s[LAST] + 1
     s.aged = length > s[LAST] - s[FIRST] -- which also clears out an earlier life's entries
   end

@@ -13,6 +13,7 @@ class SlidingWindowCounter(Strategy):
 
     code = "sc"
     lua = read_lua("sliding_window_counter")
+    charge_tells_fit = True
     blank = (0, 0)  # the counts of the stamp's window and of the one before
 
     def check(self, state: State, now: int, cost: int, ahead: int) -> tuple[int, int]:
@@ -33,9 +34,11 @@ class SlidingWindowCounter(Strategy):
 
     def charge(self, state: State, now: int, cost: int) -> tuple[State, int]:
         current, previous, to_run = self._counts(state, now)
-        current = min(current + cost, MAX_USED)
+        current += cost
+        if current > MAX_USED:
+            current = MAX_USED
         left = self._left(current, previous, to_run)
-        return (now, now + to_run + self.span, state[2], current, previous), max(left, 0)
+        return (now, now + to_run + self.span, state[2], current, previous), left
 
     def refund(self, state: State, now: int, cost: int) -> State:
         current, previous, to_run = self._counts(state, now)

@@ -13,6 +13,7 @@ class TokenBucket(Strategy):
 
     code = "tb"
     lua = read_lua("token_bucket")
+    charge_tells_fit = True
     # used    tokens missing from the bucket
     # credit  progress towards the next refill: it grows by `_speed` a microsecond, and each
     #         `span` of it brings `_step` tokens back, so that no fraction is ever lost
@@ -61,8 +62,7 @@ class TokenBucket(Strategy):
         if used > self._most:
             used = self._most
         lapse = now + self._time_for(used, credit)
-        left = self.burst - used
-        return (now, lapse, state[2], used, credit, (state[5] + cost) % WRAP), max(left, 0)
+        return (now, lapse, state[2], used, credit, (state[5] + cost) % WRAP), self.burst - used
 
     def refund(self, state: State, now: int, cost: int) -> State:
         used, credit = self._refilled(state, now)

@@ -10,6 +10,7 @@ class Window(Strategy):
     """A count that lapses all at once. Subclasses say when."""
 
     blank = (0,)  # used
+    charge_tells_fit = True
 
     @abstractmethod
     def _closes(self, now: int) -> int:
@@ -29,9 +30,7 @@ class Window(Strategy):
         if not used:
             lapse = self._closes(now)
         used += cost
-        if used <= self.limit:
-            return (now, lapse, life, used), self.limit - used
-        return (now, lapse, life, min(used, MAX_USED)), 0
+        return (now, lapse, life, used if used < MAX_USED else MAX_USED), self.limit - used
 
     def refund(self, state: State, now: int, cost: int) -> State:
         _, lapse, life, used = state

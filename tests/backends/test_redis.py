@@ -43,6 +43,15 @@ async def test_every_key_has_the_prefix_and_a_ttl_that_outlasts_it(server, redis
             assert needed <= max(ttls, default=0) <= needed + 3600
 
 
+async def test_a_ttl_keeps_up_with_calls_that_each_add_under_a_second(server, redis_url):
+    async with RedisBackend(redis_url, timeout=30) as backend:
+        limiter = AsyncLimiter(TokenBucket(5, 1, burst=100), backend, name="test")
+        for _ in range(100):
+            await limiter.try_acquire()
+            (key,) = server.cli("KEYS", "*")
+            assert server.cli("PTTL", key) / 1000 >= (await limiter.peek()).reset_after
+
+
 async def test_a_slow_buckets_ttl_covers_its_whole_refill(server, redis_url):
     async with RedisBackend(redis_url, timeout=30) as backend:
         limiter = AsyncLimiter(TokenBucket(1, 15, burst=3), backend, name="test")

@@ -33,7 +33,8 @@ async def use_everything(connect, url):
     for name, strategy in STRATEGIES.items():
         limiter = connect(url, strategy, name=name, on_outage="allow")
         await limiter.reset("k")
-        permit = await limiter.acquire("k", cost=2)
+        await limiter.try_acquire("k")
+        permit = await limiter.acquire("k", cost=0 if name == "leaky" else 2)
         for _ in range(3):
             await limiter.charge("k", cost=2)
         await limiter.acquire("other", max_wait=0)
@@ -116,6 +117,8 @@ def test_trio_is_refused(redis_url):
         ("http://:pw0rd@host", "not http://"),
         ("redis://:pw0rd@host:port", "bad port"),
         ("redis://:pw0rd#@host", "%-encoded"),
+        ("redis://user:123#pw0rd@host", "%-encoded"),
+        ("redis+cluster://:123?pw0rd@host", "%-encoded"),
         ("redis://:pw0rd@host/db", "database number"),
         ("redis://:pw0rd@host?colour=red", "colour"),
         ("redis+cluster://:pw0rd@host/2", "only database 0"),

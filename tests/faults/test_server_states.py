@@ -89,9 +89,12 @@ DAMAGE = {
     "text": ("SET", "hello"),
     "empty": ("SET", ""),
     "binary": ("SET", b"\xff\x00"),
-    "nan": ("SET", "nan inf 1 1 1 1 1 1 1"),
-    "huge": ("SET", " ".join(["9" * 30] * 9)),
-    "cut short": ("SET", "1800057600000000 5"),
+    "nan": ("SET", "[nan,inf,1,1,1,1,1,1,1]"),
+    "huge": ("SET", f"[{'9' * 30},1,1,1,1,1,1,1,1]"),
+    "negative": ("SET", "[1,1,-1,1,1,1,1,1,1]"),
+    "words": ("SET", '["a","b",null,{},1,1,1,1,1]'),
+    "number": ("SET", "5"),
+    "cut short": ("SET", "[1800057600000000,5]"),
     "hash": ("HSET", "field", "value"),
 }
 

@@ -21,10 +21,10 @@ async def quiet(backend):
         if loop._ready:
             continue
         links = backend._links.open.values() if isinstance(backend, RedisBackend) else ()
-        pumps = [task for link in links for pipe in link.pipes.values() for task in pipe._tasks]
-        if not pumps:
+        busy = [pipe for link in links for pipe in link.pipes.values() if not pipe.is_idle]
+        if not busy:
             return
-        await asyncio.wait(pumps)
+        await busy[0].drain()
 
 
 class Crowd:

@@ -43,16 +43,19 @@ class MemoryBackend(Backend):
         self.run_now(call)
 
     def lane(self, limit: Limit) -> Lane:
-        store, time_ns = self._store, self.clock.time_ns
+        store, time_ns, strategy = self._store, self.clock.time_ns, limit.strategy
         with self._lock:
             table = store.counts(limit)
             blocks, key_blocks = store.blocks(limit), store.blocks(limit._replace(named=False))
         states, holds = table.states, table.holds
-        check, charge, blank = limit.strategy.check, limit.strategy.charge, limit.strategy.blank
+        check, charge, blank = strategy.check, strategy.charge, strategy.blank
+        charge_tells_fit = strategy.charge_tells_fit
 
         def take(key: str, cost: int, terms: Terms) -> Answer:
             """The common case: no block, no waiters, and a clock that runs forward."""
-            with self._lock:
+            lock = self._lock
+            lock.acquire()  # which is quicker than `with`
+            try:
                 now = time_ns() // 1000
                 if now >= store.next_sweep:
                     store.sweep(now)
@@ -61,22 +64,24 @@ class MemoryBackend(Backend):
                     pass
                 elif state is None:
                     if len(key) <= LONGEST_KEY:
-                        state, remaining = charge((now, now, store.life, *blank), now, cost)
-                        store.put(table, key, state, now)
-                        return 0, 0, remaining, state[1] - now, state
+                        new, left = charge((now, now, store.life, *blank), now, cost)
+                        store.put(table, key, new, now)
+                        return 0, 0, left, new[1] - now, new
                 elif state[0] <= now:
                     if state[1] <= now:
                         store.life += 1
-                        state, wait = (now, now, store.life, *blank), 0
-                    else:
-                        wait, remaining = check(state, now, cost, 0)
-                    if not wait:
-                        state, remaining = charge(state, now, cost)
-                        states[key] = state
-                        return 0, 0, remaining, state[1] - now, state
+                        state = (now, now, store.life) + blank  # noqa: RUF005
+                    if charge_tells_fit or not check(state, now, cost, 0)[0]:
+                        new, left = charge(state, now, cost)
+                        if left >= 0:
+                            states[key] = new
+                            return 0, 0, left, new[1] - now, new
+                    wait, left = check(state, now, cost, 0)
                     if wait > terms.patience:
-                        return DENIED, wait, remaining, state[1] - now, None
+                        return DENIED, wait, left, state[1] - now, None
                 return carry_out(store, Call("take", [Part(limit, key, cost)], terms), now)
+            finally:
+                lock.release()
 
         return take
 

@@ -16,7 +16,7 @@ from distlimit_async.backends.redis.denials import Denials
 from distlimit_async.backends.redis.link import Link
 from distlimit_async.backends.redis.links import Links
 from distlimit_async.backends.redis.pipe import Settings
-from distlimit_async.backends.redis.script import DAMAGED, OUT_OF_DATE, Order, Request, Script
+from distlimit_async.backends.redis.script import OUT_OF_DATE, Order, Request, Script
 from distlimit_async.backends.redis.spread import piece, run_spread
 from distlimit_async.backends.redis.target import read_target
 from distlimit_async.calls import DENIED, FREEING, NO_WAIT, Answer, Call, Limit, Part, Terms
@@ -97,17 +97,11 @@ class RedisBackend(Backend):
         def order_for(cost: int, terms: Terms) -> Order:
             return self._script.order(Call("take", [Part(limit, "", cost)], terms), tails, 0)
 
-        async def take(key: str, cost: int, terms: Terms) -> Answer:
+        def take(key: str, cost: int, terms: Terms) -> asyncio.Future[Answer]:
             link = current()
             future: asyncio.Future[Answer] = asyncio.Future(loop=link.loop)
-            request = future, order_for(cost, terms), head + key_text(key)
-            link.submit(request)
-            try:
-                answer = await future
-            except asyncio.CancelledError:
-                link.abandon(request)
-                raise
-            return answer if answer[0] >= 0 else _raise_for(answer)
+            link.submit((future, order_for(cost, terms), head + key_text(key)))
+            return future
 
         return take
 
@@ -154,21 +148,9 @@ class RedisBackend(Backend):
         except asyncio.CancelledError:
             link.abandon(request)
             raise
-        if answer[0] == OUT_OF_DATE and retry:
-            self._skew = answer[1] - self.clock.now()
-            return await self._send(request[1].call, retry=False)
-        return answer if answer[0] >= 0 else _raise_for(answer)
-
-
-def _raise_for(answer: Answer) -> Answer:
-    if answer[0] == DAMAGED and answer[2]:
-        raise BackendMisconfigured(
-            f"the strategy's Lua failed on the Redis key {answer[1].decode()!r}, which may be "
-            f"damaged: {answer[2].decode(errors='replace')}"
-        )
-    if answer[0] == DAMAGED:
-        raise BackendMisconfigured(
-            f"the Redis key {answer[1].decode()!r} holds something that this limiter did not "
-            "write; delete it, or choose another prefix"
-        )
-    raise BackendUnavailable("the server's clock keeps jumping, so its calendar is unknown")
+        if answer[0] != OUT_OF_DATE:
+            return answer
+        if not retry:
+            raise BackendUnavailable("the server's clock keeps jumping, so its calendar is unknown")
+        self._skew = answer[1] - self.clock.now()
+        return await self._send(request[1].call, retry=False)

@@ -7,9 +7,10 @@ from collections import defaultdict
 from redis.asyncio import ConnectionPool
 from redis.exceptions import ResponseError
 
+from distlimit_async.backends.redis.command import Command, fail
 from distlimit_async.backends.redis.directory import Directory, query
 from distlimit_async.backends.redis.failures import code_of
-from distlimit_async.backends.redis.pipe import Command, Pipe, fail
+from distlimit_async.backends.redis.pipe import Pipe
 from distlimit_async.backends.redis.script import Request
 from distlimit_async.backends.redis.target import Address, make_pool
 from distlimit_async.errors import BackendUnavailable

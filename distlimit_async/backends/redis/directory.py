@@ -7,9 +7,10 @@ from typing import Any
 
 from redis.asyncio import ConnectionPool
 
+from distlimit_async.backends.redis.command import fail
 from distlimit_async.backends.redis.failures import no_answer, translate
 from distlimit_async.backends.redis.link import Link
-from distlimit_async.backends.redis.pipe import Pipe, fail
+from distlimit_async.backends.redis.pipe import Pipe
 from distlimit_async.backends.redis.script import Request
 from distlimit_async.backends.redis.target import Address, make_pool, node_name
 from distlimit_async.backends.redis.watchdog import Watchdog
@@ -137,6 +138,7 @@ class Directory(Link, ABC):
         asks = [asyncio.Task(self._ask(address, pool)) for address, pool in sources.items()]
         silence = self.loop.create_future()
         watchdog = Watchdog(self.settings.timeout, silence.cancel)
+        watchdog.arm()
         errors: list[LimiterError] = []
         try:
             pending = set(asks)

@@ -7,7 +7,10 @@ from redis import exceptions
 from distlimit_async.errors import BackendMisconfigured, BackendUnavailable, LimiterError
 
 REDIRECTS = ("MOVED", "ASK", "TRYAGAIN")
-_OUTAGES = ("OOM", "READONLY", "BUSY", "MISCONF", "NOREPLICAS", "MASTERDOWN", "CLUSTERDOWN")
+_OUTAGES = (
+    *("OOM", "READONLY", "BUSY", "LOADING"),
+    *("MISCONF", "NOREPLICAS", "MASTERDOWN", "CLUSTERDOWN"),
+)
 
 # redis-py strips the code from the replies that it has a class for. Subclasses come first.
 _CODES = {
@@ -55,8 +58,6 @@ def translate(error: BaseException, node: str) -> LimiterError:
         failure = BackendUnavailable(f"Redis at {node} is unavailable ({what})")
     elif code_of(error) in (*REDIRECTS, "CROSSSLOT"):
         failure = BackendMisconfigured(f"{node} is a cluster node; use a redis+cluster:// URL")
-    elif "unauthenticated" in what:  # from Redis 7, which hangs up on a long command before AUTH
-        failure = BackendMisconfigured(f"Redis at {node} needs a password, and was given none")
     else:
         failure = BackendMisconfigured(f"Redis at {node} cannot be used as it is set up ({what})")
     failure.__cause__ = error

@@ -8,8 +8,9 @@ from time import time_ns
 from redis.asyncio import ConnectionPool
 from redis.exceptions import ResponseError
 
+from distlimit_async.backends.redis.command import Command, fail
 from distlimit_async.backends.redis.failures import translate
-from distlimit_async.backends.redis.pipe import Command, Pipe, Settings, fail
+from distlimit_async.backends.redis.pipe import Pipe, Settings
 from distlimit_async.backends.redis.script import Request
 from distlimit_async.backends.redis.target import Target, make_pool
 from distlimit_async.calls import Answer, undo

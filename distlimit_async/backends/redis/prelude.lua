@@ -1,8 +1,8 @@
 -- What the driver, the verbs and the strategies' twins all use.
--- ARGV: the time or '' for the server's, the padding of TTLs in ms, a random first life, whether
--- this is a probe, and then an order for each call.
+-- ARGV begins with the time or '' for the server's, a random first life, and '1' for a probe.
 local floor, ceil, min, max = math.floor, math.ceil, math.min, math.max
 local format, match, unpack = string.format, string.match, unpack or table.unpack
+local type, pcall, attempt, from_json = type, pcall, redis.pcall, cjson.decode
 local EXACT = 2 ^ 53 -- doubles hold every whole number below this
 
 -- a * b // c and the remainder, exactly, although a * b may be beyond EXACT. A quotient that is
@@ -43,7 +43,7 @@ local function damaged(key)
 end
 
 local function command(name, key, ...)
-  local reply = redis.pcall(name, key, ...)
+  local reply = attempt(name, key, ...)
   if type(reply) == 'table' and reply.err then
     if match(reply.err, 'WRONGTYPE') then damaged(key) end
     refusal = reply
@@ -52,38 +52,39 @@ local function command(name, key, ...)
   return reply
 end
 
-local clock = tonumber(ARGV[1])
-if not clock then
+local clock, last_life = tonumber(ARGV[1]), ARGV[2] + 0
+local on_server_time = not clock
+if on_server_time then
   local time = redis.call('TIME')
   clock = time[1] * SECOND + time[2]
 end
-local padding, last_life = ARGV[2] + 0, ARGV[3] + 0
 
--- A TTL only frees memory, so it is generous.
+-- A TTL only frees memory, so it is generous. It runs on the server's time, which another clock
+-- may lag. Its padding also covers a lapse that moves within one second.
 local function time_to_live(till)
-  return format('%d', floor((till - clock) / 1000) + padding)
+  return format('%d', (till - clock) / 1000 + (on_server_time and 2000 or 60000))
 end
 
--- Every key is read once for the batch; `written` has what the batch has changed since.
-local stored, written = redis.call('MGET', unpack(KEYS)), {}
-
-local function value_at(k)
-  local value = written[KEYS[k]]
-  if value == nil then return stored[k] end
-  return value
+local function ttl_covers(old_lapse, lapse)
+  return on_server_time and lapse - lapse % SECOND <= old_lapse
 end
 
--- A count is "stamp lapse-stamp life field...". What follows it is for verbs.lua.
+-- Every key is read once for the batch. Whatever writes one also changes it here.
+local values = {}
+for i, value in ipairs(redis.call('MGET', unpack(KEYS))) do
+  if value then values[KEYS[i]] = value end
+end
+
+-- A count is [stamp, lapse - stamp, life, field...]. Any further numbers are for verbs.lua.
 local function decode(twin, text, key)
-  local s, size = { match(text, twin.pattern) }, twin.size
-  if not s[1] then damaged(key) end
-  for i = 1, size do
-    local number = s[i] + 0
-    if number >= EXACT then damaged(key) end
-    s[i] = number
+  local is_json, s = pcall(from_json, text)
+  if not is_json or type(s) ~= 'table' or #s < twin.size then damaged(key) end
+  for i = 1, #s do
+    local number = s[i]
+    if not (number >= 0 and number < EXACT) then damaged(key) end
   end
   s[2] = s[1] + s[2]
-  return s, s[size + 1]
+  return s
 end
 
 local function encode(twin, s)

@@ -2,8 +2,9 @@
 
 from redis.asyncio import ConnectionPool
 
+from distlimit_async.backends.redis.command import Command
 from distlimit_async.backends.redis.directory import Directory, query
-from distlimit_async.backends.redis.pipe import Command, Pipe
+from distlimit_async.backends.redis.pipe import Pipe
 from distlimit_async.backends.redis.script import Request
 from distlimit_async.backends.redis.target import Address, make_pool, node_name
 from distlimit_async.errors import BackendMisconfigured

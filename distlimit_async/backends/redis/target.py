@@ -1,5 +1,6 @@
 """Where Redis is and how to connect to it, read from a URL or from a client's settings."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -96,6 +97,9 @@ def _from_url(url: str) -> Target:
     if not separator or scheme not in _SCHEMES:
         found = f"{scheme}://" if separator else "without one"
         raise ValueError(f"a Redis URL begins with {'://, '.join(_SCHEMES)}://; not {found}")
+    # The start of such a password would be read as a port, and be printed as one.
+    if re.match(r"[^/?#@]*:[^/?#@]*(#|[/?](?!.*password=)).*@", rest, re.DOTALL):
+        raise ValueError("the /, ? and # of the Redis URL's password must be %-encoded")
     base, _, topology = scheme.partition("+")
     if not topology:
         return Target(_parse(f"{scheme}://{rest}"))
@@ -124,9 +128,7 @@ def _parse(url: str) -> dict[str, Any]:
     try:
         options, parts = dict(parse_url(url)), urlsplit(url)
     except ValueError:
-        raise ValueError(
-            "the Redis URL has a bad port or option; a password's /, ? and # must be %-encoded"
-        ) from None
+        raise ValueError("the Redis URL has a bad port or option") from None
     if parts.scheme != "unix" and parts.path.strip("/") and "db" not in options:
         raise ValueError("the path of a Redis URL must be a database number, like /0")
     return options

@@ -1,20 +1,20 @@
 -- What each verb does: the twin of backends/memory/verbs.py, which has the rules.
--- While there are waiters, a count ends with " | booked", and " owner cost until horizon" for
--- each claim.
+-- While there are waiters, a count's numbers go on: 1 if it is booked or else 0, and then the
+-- owner, cost, end and horizon of each claim.
 
 local function put(key, value, till)
   command('SET', key, value, 'PX', time_to_live(till))
-  written[key] = value
+  values[key] = value
 end
 
 local function delete(key)
   command('DEL', key)
-  written[key] = false
+  values[key] = false
 end
 
 -- MGET gives nothing for a key of another type, and SET would overwrite it.
 local function own_value_at(k)
-  local value = value_at(k)
+  local value = values[KEYS[k]]
   if not value and command('EXISTS', KEYS[k]) == 1 then damaged(KEYS[k]) end
   return value
 end
@@ -37,17 +37,13 @@ local function load(part, k)
   local key, value = KEYS[k + part.count], own_value_at(k + part.count)
   local count = { part = part, key = key, exists = value, state = { clock, clock }, claims = {} }
   if part.twin.has_list then count.list = KEYS[k + part.count + 1] end
-  local rest = ''
-  if value then count.state, rest = decode(part.twin, value, key) end
+  if value then count.state = decode(part.twin, value, key) end
+  local s, size = count.state, part.twin.size
   move_to(count, clock)
-  if rest ~= '' then
-    local booked, claims = match(rest, '^ | ([01])([ %d]*)$')
-    if not booked then damaged(key) end
-    count.booked = booked == '1' and clock < count.at and count.at <= clock + SECOND
-    for owner, cost, till, horizon in string.gmatch(claims, ' (%d+) (%d+) (%d+) (%d+)') do
-      local claim = { owner + 0, cost + 0, till + 0, horizon + 0 }
-      if claim[3] > clock then table.insert(count.claims, claim) end
-    end
+  count.booked = s[size + 1] == 1 and clock < count.at and count.at <= clock + SECOND
+  if #s > size and (#s - size) % 4 ~= 1 then damaged(key) end
+  for i = size + 2, #s, 4 do
+    if s[i + 2] > clock then table.insert(count.claims, { unpack(s, i, i + 3) }) end
   end
   return count
 end
@@ -56,11 +52,11 @@ end
 local function save(count)
   local receipt, till = encode(count.part.twin, count.state), count.state[2]
   if count.booked or #count.claims > 0 then
-    local words = { receipt, count.booked and '| 1' or '| 0' }
+    local numbers = { string.sub(receipt, 1, -2), count.booked and '1' or '0' }
     for i, claim in ipairs(count.claims) do
-      words[i + 2], till = format('%d %d %d %d', unpack(claim)), max(till, claim[3])
+      numbers[i + 2], till = format('%d,%d,%d,%d', unpack(claim)), max(till, claim[3])
     end
-    put(count.key, table.concat(words, ' '), till)
+    put(count.key, table.concat(numbers, ',') .. ']', till)
   elseif till > count.at then
     put(count.key, receipt, till)
   elseif count.exists then
@@ -117,7 +113,7 @@ local function decide(order, k, write)
     counts[i] = load(part, k)
     local wait, remaining, lasts, behind = judge(counts[i], order, i == order.turn)
     for block = k + part.first_block, k + part.last_block do
-      local left = block_end(block, value_at(block)) - clock
+      local left = block_end(block, values[KEYS[block]]) - clock
       if left > 0 then
         answer[1], behind = DENIED + BLOCKED, true
         wait, remaining, lasts = max(wait, left), 0, max(lasts, left)
