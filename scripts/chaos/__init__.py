@@ -1,0 +1,1 @@
+"""Limiting under faults, on real servers."""

@@ -1,0 +1,108 @@
+"""Load one server, a Sentinel pair and a cluster from three processes, and keep breaking them.
+
+The status is 1 if a limit was exceeded outside a failover, or a call was charged twice.
+"""
+
+import argparse
+import multiprocessing
+import random
+import sys
+import threading
+import time
+
+from scripts.benchmark import report
+from scripts.chaos.faults import SENTINEL, Site
+from scripts.chaos.load import work
+from scripts.chaos.tally import Tally
+
+PAGE = report.PAGE.with_name("operations.md")
+PROCESSES = 3
+CALM = 1.0  # seconds after each fault
+
+
+def run(seed, decisions, seconds):
+    """Go through every fault in random order, again and again, until both amounts are reached."""
+    dice, tally, context = random.Random(seed), Tally(), multiprocessing.get_context("spawn")
+    stop, reports = context.RawValue("b", False), context.SimpleQueue()
+
+    def collect():
+        for process, each in iter(reports.get, None):
+            tally.add(process, each)
+
+    with Site(dice) as site:
+        urls = site.start()
+        (collector := threading.Thread(target=collect, daemon=True)).start()
+        workers = [
+            context.Process(target=work, args=(f"{seed}-{n}", urls, stop, reports), daemon=True)
+            for n in range(PROCESSES)
+        ]
+        for worker in workers:
+            worker.start()
+        started = time.time()
+        while len(tally.peaks) < PROCESSES and all(each.is_alive() for each in workers):
+            time.sleep(0.1)
+        while all(worker.is_alive() for worker in workers):
+            for topology, fault in dice.sample(faults := site.faults(), len(faults)):
+                start, recovery = time.time(), fault()
+                tally.faults[topology].append((start, time.time(), recovery))
+                time.sleep(CALM)
+            if tally.decisions.total() >= decisions and time.time() >= started + seconds:
+                break
+        stop.value = True
+        for worker in workers:
+            worker.join()
+        if any(worker.exitcode for worker in workers):
+            raise RuntimeError("a process failed; its traceback is above")
+        reports.put(None)
+        collector.join()
+        results = {
+            topology: tally.result(topology, url, site.failovers if topology == SENTINEL else [])
+            for topology, url in urls.items()
+        }
+        return results, describe(results, tally, seed, time.time() - started, [*urls.values()][0])
+
+
+def describe(results, tally, seed, seconds, url):
+    def row(label, field, goal=None):
+        cells = []
+        for result in results.values():
+            value = getattr(result, field)
+            text = f"{value:.2f} s" if field == "recovery" else f"{value:,}"
+            cells.append(text if goal is None else report.verdict(text, value <= goal))
+        return [label, *cells]
+
+    rows = [
+        row("Decisions", "decisions"),
+        row("Faults", "faults"),
+        row("Calls that met an outage", "failures"),
+        row("Metered charges that the server lost", "lost"),
+        row("Excess admissions during a failover", "excess_in_failover"),
+        row("Excess admissions otherwise (0)", "excess", 0),
+        row("Double charges (0)", "double_charges", 0),
+        row("Longest recovery after the server's (2 s)", "recovery", 2),
+    ]
+    early, late = (size / 2**20 for size in tally.memory())
+    return (
+        f"{report.table(['Measure (goal)', *results], rows)}\n\n"
+        f"Seed {seed}, {seconds:.0f} s. The largest process's peak memory was {early:.1f} MiB "
+        f"after a tenth of the run, and {late:.1f} MiB at its end.\n\n*{report.machine(url)}*"
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m scripts.chaos", description=__doc__)
+    add = parser.add_argument
+    add("--seed", type=int, default=1, help="of the faults' order (default: %(default)s)")
+    add("--decisions", type=int, default=1_000_000, help="at least (default: %(default)s)")
+    add("--seconds", type=float, default=0, help="at least (default: %(default)s)")
+    add("--write", action="store_true", help="update the table in docs/operations.md")
+    args = parser.parse_args()
+    results, text = run(args.seed, args.decisions, args.seconds)
+    print(text)
+    if args.write:
+        PAGE.write_text(report.rewrite(PAGE.read_text("utf-8"), "chaos", text), "utf-8")
+    sys.exit(any(result.excess or result.double_charges for result in results.values()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,73 @@
+"""Adds up the reports, and judges them."""
+
+import asyncio
+from collections import Counter, defaultdict
+from typing import NamedTuple
+
+from distlimit_async import RedisBackend
+from scripts.chaos.load import METER, SHARED, limiter_on
+
+
+class Result(NamedTuple):
+    decisions: int
+    failures: int
+    faults: int
+    lost: int  # charges of the meters that were answered, and that the server no longer has
+    excess_in_failover: int
+    excess: int  # at any other time
+    double_charges: int
+    recovery: float
+
+
+class Tally:
+    def __init__(self):
+        self.decisions, self.failures, self.admitted = Counter(), Counter(), Counter()
+        self.meters, self.resumed = defaultdict(list), defaultdict(list)
+        self.faults = defaultdict(list)  # (start, when the servers were back, a known recovery)
+        self.peaks = defaultdict(list)  # by process, each second
+
+    def add(self, process, report):
+        self.decisions += report.decisions
+        self.failures += report.failures
+        self.admitted.update(report.admitted)
+        for topology, *meter in report.meters:
+            self.meters[topology].append(meter)
+        for topology, instant in report.resumed:
+            self.resumed[topology].append(instant)
+        self.peaks[process].append(report.peak_bytes)
+
+    def result(self, topology, url, failovers):
+        excess = Counter()
+        for (where, kind, second), count in self.admitted.items():
+            if where == topology:
+                # A failover also loses what had not been replicated just before it.
+                lossy = any(start - 2 <= second <= end for start, end in failovers)
+                excess[lossy] += max(0, count - SHARED[kind].capacity)
+        lost = double = 0
+        meters = self.meters[topology]
+        stored = asyncio.run(_usage(url, [key for key, _, _ in meters]))
+        for (_, answered, failed), used in zip(meters, stored, strict=True):
+            lost += max(0, answered - used)
+            double += max(0, used - answered - failed)
+        counts = self.decisions[topology], self.failures[topology], len(self.faults[topology])
+        return Result(*counts, lost, excess[True], excess[False], double, self._recovery(topology))
+
+    def memory(self):
+        """The largest process's peak after a tenth of the run, and at its end."""
+        early = max(peaks[len(peaks) // 10] for peaks in self.peaks.values())
+        return early, max(peaks[-1] for peaks in self.peaks.values())
+
+    def _recovery(self, topology):
+        """The longest time from the servers' return until a task was answered again."""
+        faults = self.faults[topology]
+        delays = [known or 0 for _, _, known in faults]
+        for instant in self.resumed[topology]:
+            backs = [back for start, back, _ in faults if start <= instant]
+            delays += [instant - back for back in backs[-1:]]
+        return max(delays)
+
+
+async def _usage(url, keys):
+    async with RedisBackend(url, timeout=30) as backend:
+        decisions = await asyncio.gather(*map(limiter_on(backend).peek, keys))
+    return [METER.limit - decision.remaining for decision in decisions]
