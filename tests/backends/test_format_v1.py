@@ -1,0 +1,102 @@
+"""Values in stored format 1. Every later release must read them: never edit these, only add."""
+
+import re
+
+import pytest
+
+from distlimit_async import TokenBucket
+from tests.support.timeline import STRATEGIES, denied, expect, move
+
+HEAD = "dl:v1:{api:ann}:"
+LONG_KEY_HASH = "84a0678c90937f5dcf9994d5866668da6b995109c8ad845410559b48a4ecafed"
+# What `history` leaves; and then, at 62 s, `remaining`, `retry_after` for 9, and `reset_after`.
+STORED = {
+    "bucket": ({"1m:tb-1m": "[1800057661500000,38000000,7,7,40000000,9]"}, 3, 31.5, 37.5),
+    "stepwise": ({"1m:tb-1m-step": "[1800057661500000,39500000,7,9,20500000,10]"}, 1, 39, 39),
+    "leaky": ({"1m:lb-1m": "[1800057661500000,38000000,7]"}, 0, 37.5, 37.5),
+    "fixed": ({"1m:fw-1m": "[1800057661500000,58500000,7,6]"}, 4, 58, 58),
+    "first_call": ({"1m:fw-1m-first": "[1800057661500000,39500000,7,9]"}, 1, 39, 39),
+    "calendar": ({"1d:cw-day-UTC": "[1800057661500000,86338500000,7,9]"}, 1, 86338, 86338),
+    "log": (
+        {
+            "1m:sl-1m": "[1800057661500000,60000000,7,9,20500000,10,1,3,1]",
+            "1m:sl-1m:log": ["1800057701000000 1 1", "1800057711500000 4"],
+        },
+        *(1, 59.5, 59.5),
+    ),
+    "segments": (
+        {
+            "1m:sl-1m-6": "[1800057661500000,68500000,7,9,20000000,10,1,3,1]",
+            "1m:sl-1m-6:log": ["1800057710000000 1 1", "1800057720000000 4"],
+        },
+        *(1, 68, 68),
+    ),
+    "counter": ({"1m:sc-1m": "[1800057661500000,118500000,7,6,3]"}, 1, 108, 118),
+}
+
+
+@pytest.fixture
+def store(redis_url):
+    return redis_url
+
+
+async def history(limiter, clock):
+    move(clock, 41)
+    await limiter.charge("ann", cost=1)
+    move(clock, 51.5)
+    permit = await limiter.acquire("ann", cost=3, max_wait=0)
+    move(clock, 61.5)
+    await limiter.charge("ann", cost=6)
+    await permit.settle(2)
+
+
+@pytest.mark.parametrize("kind", STRATEGIES)
+async def test_a_count_is_read(server, make, clock, kind):
+    values, left, wait, lasts = STORED[kind]
+    for tail, value in values.items():
+        if tail.endswith(":log"):
+            server.cli("RPUSH", HEAD + tail, *value)
+        else:
+            server.cli("SET", HEAD + tail, value)
+    move(clock, 62)
+    decision = await make(STRATEGIES[kind], name="api").try_acquire("ann", cost=9)
+    expect(decision, denied(remaining=left, retry_after=wait, reset_after=lasts))
+
+
+@pytest.mark.parametrize("kind", STRATEGIES)
+async def test_a_count_is_written(server, make, clock, kind):
+    def read(key):
+        if key.endswith(":log"):
+            return server.cli("LRANGE", key, 0, -1)
+        return re.sub(r"^(\[\d+,\d+,)\d+", r"\g<1>7", server.cli("GET", key))  # a life is random
+
+    await history(make(STRATEGIES[kind], name="api"), clock)
+    assert {key.removeprefix(HEAD): read(key) for key in server.cli("KEYS", "*")} == STORED[kind][0]
+
+
+@pytest.mark.parametrize("tail", ["block", "calls:block"])
+async def test_a_block_is_read(server, make, tail):
+    server.cli("SET", HEAD + tail, "1800057690000000")
+    decision = await make({"calls": "5/s"}, name="api").try_acquire("ann")
+    expect(decision, denied(blocked=True, retry_after=90))
+
+
+async def test_a_booking_and_a_claim_are_read(server, make):
+    """Empty as of 0.05 s ahead, with a claim for 4 that lasts a second."""
+    value = "[1800057600050000,60000000,7,10,0,10,1,12345,4,1800057601000000,100000]"
+    server.cli("SET", HEAD + "1m:tb-1m", value)
+    decision = await make(TokenBucket(10, 60), name="api").try_acquire("ann")
+    expect(decision, denied(retry_after=30.05))
+
+
+@pytest.mark.parametrize(
+    ("name", "limit", "key", "stored"),
+    [
+        ("a:{b}%", "c:d", "é:{%}\n", "{a%3A%7Bb%7D%25:é:{%25%7D%0A}:c%3Ad"),
+        ("api", "calls", "x" * 200, "{api:" + "x" * 200 + "}:calls"),
+        ("api", "calls", "x" * 201, "{api:%#" + LONG_KEY_HASH + "}:calls"),
+    ],
+)
+async def test_the_names_of_keys(server, make, name, limit, key, stored):
+    await make({limit: "5/500ms"}, name=name).try_acquire(key)
+    assert server.cli("KEYS", "*") == [f"dl:v1:{stored}:sl-500ms"]
