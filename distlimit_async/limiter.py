@@ -116,7 +116,9 @@ class AsyncLimiter:
         if type(key) is str and type(cost) is int and 0 < cost <= largest and key not in lines:
             try:
                 answer = take(key, cost, NO_WAIT)
-                return Decision(policy.limits, answer if isinstance(answer, tuple) else await answer)
+                return Decision(
+                    policy.limits, answer if isinstance(answer, tuple) else await answer
+                )
             except BackendUnavailable as outage:
                 call = Call("take", policy.call(key, cost))
                 return self._decision(policy, self._gate.instead(call, outage, can_deny=True))

@@ -16,7 +16,9 @@ from tests.support import timeline  # noqa: E402
 START = timeline.START
 
 _unhurried = settings(deadline=None, database=None, suppress_health_check=list(HealthCheck))
-settings.register_profile("quick", _unhurried, derandomize=True, max_examples=25, phases=[Phase.generate])
+settings.register_profile(
+    "quick", _unhurried, derandomize=True, max_examples=25, phases=[Phase.generate]
+)
 settings.register_profile("deep", _unhurried, derandomize=False, max_examples=1000)
 settings.load_profile("quick")
 

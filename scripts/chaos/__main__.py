@@ -11,7 +11,7 @@ import threading
 import time
 
 from scripts.benchmark import report
-from scripts.chaos.faults import SENTINEL, Site
+from scripts.chaos.faults import SENTINEL, SINGLE, Site
 from scripts.chaos.load import work
 from scripts.chaos.tally import Tally
 
@@ -59,7 +59,7 @@ def run(seed, decisions, seconds):
             topology: tally.result(topology, url, site.failovers if topology == SENTINEL else [])
             for topology, url in urls.items()
         }
-        return results, describe(results, tally, seed, time.time() - started, [*urls.values()][0])
+        return results, describe(results, tally, seed, time.time() - started, urls[SINGLE])
 
 
 def describe(results, tally, seed, seconds, url):
