@@ -1,5 +1,7 @@
+import json
 import signal
 
+from distlimit_async import SlidingWindowLog
 from tests.cli.process import API, Cli
 from tests.support.servers import Server, wait_until
 
@@ -7,7 +9,8 @@ from tests.support.servers import Server, wait_until
 def wait_for_claim(server):
     """A waiter leaves its claim on the count."""
     count = "dl:v1:{api:job}:1h:sl-1h"
-    wait_until(lambda: "|" in server.cli("GET", count), "the command to wait")
+    fields = len(SlidingWindowLog.blank) + 3
+    wait_until(lambda: len(json.loads(server.cli("GET", count))) > fields, "the command to wait")
 
 
 async def test_it_charges_and_runs_with_no_shell(cli, api):

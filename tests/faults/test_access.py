@@ -33,8 +33,8 @@ async def use_everything(connect, url):
     for name, strategy in STRATEGIES.items():
         limiter = connect(url, strategy, name=name, on_outage="allow")
         await limiter.reset("k")
+        permit = await limiter.acquire("k", cost=2)
         await limiter.try_acquire("k")
-        permit = await limiter.acquire("k", cost=0 if name == "leaky" else 2)
         for _ in range(3):
             await limiter.charge("k", cost=2)
         await limiter.acquire("other", max_wait=0)

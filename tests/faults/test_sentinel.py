@@ -40,7 +40,7 @@ async def test_a_manual_failover_is_followed_while_the_old_primary_still_answers
     await admitted(limiter, 2)
     replicated(group)
     group.sentinels[0].cli("SENTINEL", "FAILOVER", group.service)
-    wait_until(lambda: new.cli("ROLE")[0] == "master", "the promotion")
+    wait_until(lambda: group.primary() is new, "the promotion")
     async with asyncio.timeout(30):
         while not new.cli("KEYS", "*probing*"):
             assert old.cli("ROLE")[0] == "master"
