@@ -9,11 +9,10 @@ from redis.exceptions import ResponseError
 
 from distlimit_async import AsyncLimiter, BackendMisconfigured, RedisBackend
 from distlimit_async.backends.redis import layout, survey
+from distlimit_async.backends.redis.layout import Kind
 from distlimit_async.cli.naming import STRATEGIES, backend_of
 from distlimit_async.cli.output import Failure, say
 from distlimit_async.policy import Key
-
-Kind = tuple[str, str]  # of a count: its limit's name, and its strategy's shape
 
 _MOST_PAGES, _MOST_ENTRIES = 200, 5000  # of a sample
 _MOST_LISTED = 8
@@ -21,11 +20,11 @@ _ADVICE = "check --rate and --strategy, or name the limiter or its tier with --l
 
 
 def kinds_of(limiter: AsyncLimiter) -> set[Kind]:
-    return {(name, strategy.shape) for name, strategy in limiter.limits.items()}
+    return {layout.kind(name, strategy) for name, strategy in limiter.limits.items()}
 
 
 def kinds_in(entries: Collection[survey.Entry]) -> set[Kind]:
-    return {(entry.limit, entry.shape) for entry in entries if entry.limit and entry.shape}
+    return {(entry.limit, entry.shape) for entry in entries if entry.shape}
 
 
 def differs(whose: str, stored: set[Kind], limiter: AsyncLimiter) -> str:
@@ -59,12 +58,7 @@ async def check(limiter: AsyncLimiter, key: Key, *, refuse: bool) -> None:
         return
     in_use, doubts = kinds_in(entries), []
     for text in sorted({key} if isinstance(key, str) else set(key.values())):
-        entry = survey.Entry(limiter.name, layout.key_text(text), None, None)
-        stored = {
-            (limit, shape)
-            for limit, shape in in_use | ours
-            if await survey.holds(backend, entry._replace(limit=limit, shape=shape))
-        }
+        stored = {k for k in in_use | ours if await survey.holds(backend, limiter.name, text, k)}
         in_use |= stored  # which the sample may have missed
         if stored and not stored & ours:
             doubts.append(differs(f"the key {text!r} is", stored, limiter))
@@ -97,7 +91,7 @@ def _told(kinds: set[Kind]) -> str:
     told = []
     for limit, shape in kinds:
         code, _, period = shape.partition("-")
-        named = "" if limit == period.partition("-")[0] else f" named {limit!r}"
+        named = "" if limit is None else f" named {limit!r}"
         told.append(f"{names.get(code, code)} per {period}{named}")
     return _listed(told)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from distlimit_async import AsyncLimiter, Decision
-from distlimit_async.backends.redis import survey
+from distlimit_async.backends.redis import layout, survey
 from distlimit_async.cli import mismatch
 from distlimit_async.cli.naming import backend_of
 from distlimit_async.cli.output import usage
@@ -30,7 +30,7 @@ class Ranking:
     fullest: list[Row] = field(default_factory=list)
     blocked_count: int = 0
     active_count: int = 0  # of keys with usage and no block
-    kinds: set[mismatch.Kind] = field(default_factory=set)
+    kinds: set[layout.Kind] = field(default_factory=set)
 
 
 async def rank(limiter: AsyncLimiter, most: int) -> AsyncIterator[Ranking]:

@@ -38,7 +38,7 @@ def forms(url: str, options: Options) -> Iterator[str]:
     for title, (store, tasks) in cases.items():
         base, *others = race(contenders, roomy("token", options), options, url=store, tasks=tasks)
         for other in others:
-            share = other.rate / base.rate
+            share = other.over(base)
             cells = [f"{other.rate:,.0f}", f"{base.rate:,.0f}", f"{share:.0%}"]
             rows.append([title, other.name, *cells, verdict("80%", share >= 0.8)])
     yield table(["Case", "Form", "Calls/s", "try_acquire", "Share", "Goal"], rows)

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 from array import array
 from collections.abc import AsyncIterator, Iterable, Iterator
-from time import perf_counter
+from time import perf_counter, process_time
 from typing import Any, NamedTuple
 
 from .contenders import Calls, Contender, Rule
@@ -16,6 +16,7 @@ class Count(NamedTuple):
     calls: int
     denied: int
     seconds: float
+    cpu_seconds: float
 
 
 def user_keys(numbers: Iterable[int]) -> Iterator[str]:
@@ -31,9 +32,9 @@ async def count(calls: Calls, keys: Iterator[str], tasks: int) -> Count:
         for key in keys:
             answers[denied(await decide(key))] += 1
 
-    start = perf_counter()
+    start, cpu = perf_counter(), process_time()
     await asyncio.gather(*(caller() for _ in range(tasks)))
-    return Count(sum(answers), answers[True], perf_counter() - start)
+    return Count(sum(answers), answers[True], perf_counter() - start, process_time() - cpu)
 
 
 async def durations(calls: Calls, keys: Iterator[str], tasks: int) -> "array[float]":

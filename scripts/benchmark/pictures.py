@@ -27,7 +27,7 @@ def speed(cases: Mapping[str, Mapping[str, Sequence[Result]]], path: Path) -> No
             us, peer = results[0], rival(results)
             ours = panel.barh(row - 0.2, us.rate / 1000, 0.38, color=BLUE)
             theirs = panel.barh(row + 0.2, peer.rate / 1000, 0.38, color=GREY)
-            panel.bar_label(ours, [f"{us.rate / peer.rate:.1f}x"], padding=3, weight="bold")
+            panel.bar_label(ours, [f"{us.over(peer):.1f}x"], padding=3, weight="bold")
             panel.bar_label(theirs, [peer.name], padding=3, size=8, color="#555")
         panel.set_yticks(range(len(races)), list(races))
         panel.set(title=title, xlabel="thousand decisions a second", ylim=(len(races) - 0.5, -0.5))

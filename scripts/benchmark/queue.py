@@ -2,11 +2,11 @@
 
 import asyncio
 import random
-import resource
-import sys
 from collections.abc import AsyncIterator, Iterator
 from time import perf_counter
 from typing import Any
+
+import psutil
 
 from .contenders import Rule, our_limiter
 from .race import Options
@@ -34,17 +34,16 @@ async def serve(limiter: Any, tasks: list[asyncio.Task[Any]]) -> None:
     await asyncio.gather(*tasks)
 
 
-def peak_bytes() -> int:
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak if sys.platform == "darwin" else 1024 * peak
+def resident_bytes() -> int:
+    return int(psutil.Process().memory_info().rss)
 
 
 async def costs(size: int, url: str | None) -> AsyncIterator[dict[str, float]]:
     """A job: yield what each waiter costs."""
     await serve(*await line_up(1, url))  # to import and connect
-    start, resident = perf_counter(), peak_bytes()
+    start, resident = perf_counter(), resident_bytes()
     limiter, tasks = await line_up(size, url)
-    queued, grown = perf_counter(), peak_bytes() - resident
+    queued, grown = perf_counter(), resident_bytes() - resident
     await serve(limiter, tasks)
     seconds = {"µs to join": queued - start, "µs to be served": perf_counter() - queued}
 

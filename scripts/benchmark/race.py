@@ -15,7 +15,7 @@ from .worker import Worker
 
 
 class Options(NamedTuple):
-    rounds: int = 5
+    rounds: int = 9
     seconds: float = 0.25
     algorithms: Sequence[str] = tuple(ALGORITHMS)
     cases: Sequence[str] = ()  # all, if empty
@@ -26,13 +26,31 @@ class Options(NamedTuple):
         return [each for each in contenders if not (self.alone and each.peer)]
 
 
-class Result(NamedTuple):
-    name: str
+class Turn(NamedTuple):
     rate: float  # decisions a second
     cpu: float  # seconds of Redis CPU for each decision
+    own_cpu: float  # the same, of the calling process
     admitted: float  # as a share of the calls
+
+
+class Result(NamedTuple):
+    name: str
+    turns: Sequence[Turn]
     p50: float = math.nan
     p99: float = math.nan
+
+    @property
+    def median(self) -> Turn:
+        return Turn(*map(median, zip(*self.turns, strict=True)))
+
+    @property
+    def rate(self) -> float:
+        return self.median.rate
+
+    def over(self, other: "Result", figure: str = "rate") -> float:
+        """The median of each round's ratio, which a machine that changes speed disturbs least."""
+        rounds = zip(self.turns, other.turns, strict=True)
+        return float(median(getattr(a, figure) / getattr(b, figure) for a, b in rounds))
 
 
 def roomy(algorithm: str, options: Options) -> Rule:
@@ -78,12 +96,12 @@ def race(
             for _ in range(options.rounds)
         ]
         results = [
-            Result(contender.name, *map(median, zip(*turns, strict=True)))
+            Result(contender.name, turns)
             for contender, *turns in zip(contenders, *rounds, strict=True)
         ]
         for result in results:
-            if admits and result.admitted < 0.99:
-                raise RuntimeError(f"{result.name} admitted {result.admitted:.0%} under {rule}")
+            if admits and (share := result.median.admitted) < 0.99:
+                raise RuntimeError(f"{result.name} admitted {share:.0%} under {rule}")
         if latency:
             for n in {0, results.index(rival(results))}:
                 cuts = quantiles(workers[n].step((load.durations, 2 * options.seconds)), n=100)
@@ -91,10 +109,11 @@ def race(
         return results
 
 
-def turn(worker: Worker, nodes: Sequence[Redis], seconds: float) -> tuple[float, float, float]:
+def turn(worker: Worker, nodes: Sequence[Redis], seconds: float) -> Turn:
     before = cpu_seconds(nodes)
-    calls, denied, elapsed = worker.step((load.count, seconds))
-    return calls / elapsed, (cpu_seconds(nodes) - before) / calls, 1 - denied / calls
+    calls, denied, elapsed, busy = worker.step((load.count, seconds))
+    cpu = cpu_seconds(nodes) - before
+    return Turn(calls / elapsed, cpu / calls, busy / calls, 1 - denied / calls)
 
 
 def cpu_seconds(nodes: Sequence[Redis]) -> float:
@@ -104,4 +123,4 @@ def cpu_seconds(nodes: Sequence[Redis]) -> float:
 
 def rival(results: Sequence[Result]) -> Result:
     """The fastest after the first, who is its own rival if it ran alone."""
-    return max(results[1:] or results, key=lambda result: result.rate)
+    return min(results[1:] or results, key=results[0].over)

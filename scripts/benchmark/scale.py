@@ -27,7 +27,7 @@ async def phases(url: str | None, keys: int) -> AsyncIterator[dict[str, tuple[fl
         seconds = await load.durations(calls, load.user_keys(numbers), 64 if url else 1)
         return len(seconds) / (time.perf_counter() - start), max(seconds)
 
-    await timed(range(-100, 0))
+    await timed(range(100))
     results = {
         "adding the keys": await timed(range(keys)),
         "calling live keys": await timed(n * STRIDE % keys for n in range(SAMPLE)),

@@ -44,16 +44,21 @@ def rates(results: list[Result], goal: float | None = None) -> list[str]:
     us, peer = results[0], rival(results)
     if peer is us:
         return [f"{us.rate:,.0f}", "", "", "", ""]
-    return [f"{us.rate:,.0f}", peer.name, f"{peer.rate:,.0f}", *times(us.rate / peer.rate, goal)]
+    return [f"{us.rate:,.0f}", peer.name, f"{peer.rate:,.0f}", *times(us.over(peer), goal)]
 
 
 def costs(results: list[Result], cpu_goal: float | None) -> list[str]:
     us, peer = results[0], rival(results)
     cells = [f"{micros(us.p50)} / {micros(peer.p50)}", f"{micros(us.p99)} / {micros(peer.p99)}"]
-    if not us.cpu:
-        return [*cells, "", "", ""]
-    cpu = f"{micros(us.cpu)} / {micros(peer.cpu)}"
-    return [*cells, cpu, *times(peer.cpu / us.cpu, None if peer is us else cpu_goal)]
+    if not us.median.cpu:
+        return [*cells, "", "", "", ""]
+    return [*cells, *cpu(results), *times(peer.over(us, "cpu"), None if peer is us else cpu_goal)]
+
+
+def cpu(results: list[Result]) -> list[str]:
+    us, peer = results[0].median, rival(results).median
+    pairs = (us.own_cpu, peer.own_cpu), (us.cpu, peer.cpu)
+    return [f"{micros(ours)} / {micros(theirs)}" for ours, theirs in pairs]
 
 
 def lineup(case: Case, algorithm: str) -> list[Contender]:
@@ -89,8 +94,8 @@ def speed(url: str, options: Options) -> Iterator[str]:
             rate_rows.append(labels + rates(results, case.goals[algorithm]))
             cost_rows.append(labels + costs(results, 3 if name == "64" else None))
     yield table(["Case", "Algorithm", *RATES], rate_rows)
-    yield "In microseconds, this library / the fastest peer:"
-    head = ["Case", "Algorithm", "p50", "p99", "Redis CPU a decision", "Less CPU", "Goal"]
+    yield "In microseconds for each decision, this library / the fastest peer:"
+    head = ["Case", "Algorithm", "p50", "p99", "Client CPU", "Redis CPU", "Less Redis CPU", "Goal"]
     yield table(head, cost_rows)
     if options.pictures:
         panels = {
@@ -105,9 +110,9 @@ def floor(url: str, options: Options) -> Iterator[str]:
     for tasks in 64, 256:
         contenders = [FLOOR, OURS, *PEERS["token"]]
         empty, *results = race(contenders, roomy("token", options), options, url=url, tasks=tasks)
-        us, peer = results[0].rate, rival(results).rate
-        cells = [f"{rate:,.0f}" for rate in (tasks, empty.rate, us, peer)]
-        rows.append([*cells, f"{empty.rate / peer:.1f}x", f"{us / empty.rate:.0%}"])
+        us, peer = results[0], rival(results)
+        cells = [f"{rate:,.0f}" for rate in (tasks, empty.rate, us.rate, peer.rate)]
+        rows.append([*cells, f"{empty.over(peer):.1f}x", f"{us.over(empty):.0%}"])
     head = ["Tasks", "Floor, calls/s", "This library", "Fastest peer", "Floor to peer"]
     yield table([*head, "Share of the floor reached"], rows)
 
@@ -137,5 +142,6 @@ def cluster(url: str, options: Options) -> Iterator[str]:
         for algorithm in (each for each in options.algorithms if LIMITS in PEERS[each]):
             rule = roomy(algorithm, options)
             results = race([OURS, LIMITS], rule, options, url=nodes.url, servers=servers, tasks=64)
-            rows.append([ALGORITHMS[algorithm], *rates(results, 4)])
-    yield table(["Algorithm", "Decisions/s", "Peer", *RATES[2:]], rows)
+            rows.append([ALGORITHMS[algorithm], *rates(results, 4), *cpu(results)])
+    head = ["Algorithm", "Decisions/s", "Peer", *RATES[2:]]
+    yield table([*head, "Client CPU µs, ours / peer", "Redis CPU µs, ours / peer"], rows)

@@ -39,7 +39,7 @@ def run(seed, decisions, seconds):
         for worker in workers:
             worker.start()
         started = time.time()
-        while len(tally.peaks) < PROCESSES and all(each.is_alive() for each in workers):
+        while len(tally.sizes) < PROCESSES and all(each.is_alive() for each in workers):
             time.sleep(0.1)
         while all(worker.is_alive() for worker in workers):
             for topology, fault in dice.sample(faults := site.faults(), len(faults)):
@@ -85,7 +85,7 @@ def describe(results, tally, seed, seconds, url):
     return (
         f"{report.table(['Measure (goal)', *results], rows)}\n\n"
         f"Seed {seed}, {seconds:.0f} s. The largest process's peak memory was {early:.1f} MiB "
-        f"after a tenth of the run, and {late:.1f} MiB at its end.\n\n*{report.machine(url)}*"
+        f"in the first tenth of the run, and {late:.1f} MiB in all.\n\n*{report.machine(url)}*"
     )
 
 

@@ -9,11 +9,11 @@ import asyncio
 import itertools
 import logging
 import random
-import resource
-import sys
 import time
 from collections import Counter
 from dataclasses import dataclass, field
+
+import psutil
 
 from distlimit_async import (
     AsyncLimiter,
@@ -45,7 +45,7 @@ class Report:
     admitted: Counter = field(default_factory=Counter)  # by (topology, strategy, second)
     meters: list = field(default_factory=list)  # (topology, key, calls answered, calls failed)
     resumed: list = field(default_factory=list)  # (topology, when a task was answered again)
-    peak_bytes: int = 0
+    resident: int = 0  # bytes
 
 
 def shared_key(kind, second):
@@ -69,8 +69,7 @@ class Load:
             for task in done:
                 task.result()
             report, self.report = self.report, Report()
-            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-            report.peak_bytes = peak if sys.platform == "darwin" else 1024 * peak
+            report.resident = psutil.Process().memory_info().rss
             reports.put((self.name, report))
 
     async def _topology(self, topology, url):

@@ -24,7 +24,7 @@ class Tally:
         self.decisions, self.failures, self.admitted = Counter(), Counter(), Counter()
         self.meters, self.resumed = defaultdict(list), defaultdict(list)
         self.faults = defaultdict(list)  # (start, when the servers were back, a known recovery)
-        self.peaks = defaultdict(list)  # by process, each second
+        self.sizes = defaultdict(list)  # by process, each second
 
     def add(self, process, report):
         self.decisions += report.decisions
@@ -34,7 +34,7 @@ class Tally:
             self.meters[topology].append(meter)
         for topology, instant in report.resumed:
             self.resumed[topology].append(instant)
-        self.peaks[process].append(report.peak_bytes)
+        self.sizes[process].append(report.resident)
 
     def result(self, topology, url, failovers):
         excess = Counter()
@@ -53,9 +53,9 @@ class Tally:
         return Result(*counts, lost, excess[True], excess[False], double, self._recovery(topology))
 
     def memory(self):
-        """The largest process's peak after a tenth of the run, and at its end."""
-        early = max(peaks[len(peaks) // 10] for peaks in self.peaks.values())
-        return early, max(peaks[-1] for peaks in self.peaks.values())
+        """The largest process's peak in the first tenth of the run, and in all of it."""
+        early = max(max(sizes[: len(sizes) // 10 + 1]) for sizes in self.sizes.values())
+        return early, max(map(max, self.sizes.values()))
 
     def _recovery(self, topology):
         """The longest time from the servers' return until a task was answered again."""

@@ -8,7 +8,7 @@ from tests.support.servers import Server, wait_until
 
 def wait_for_claim(server):
     """A waiter leaves its claim on the count."""
-    count = "dl:v1:{api:job}:1h:sl-1h"
+    count = "dl:v1:{api:job}:sl-1h"
     fields = len(SlidingWindowLog.blank) + 3
     wait_until(lambda: len(json.loads(server.cli("GET", count))) > fields, "the command to wait")
 

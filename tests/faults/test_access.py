@@ -33,6 +33,7 @@ async def use_everything(connect, url):
     for name, strategy in STRATEGIES.items():
         limiter = connect(url, strategy, name=name, on_outage="allow")
         await limiter.reset("k")
+        await limiter.acquire("k", cost=0 if name == "leaky" else 1)
         permit = await limiter.acquire("k", cost=2)
         await limiter.try_acquire("k")
         for _ in range(3):

@@ -1,9 +1,10 @@
 """The names of keys in Redis, format version 1.
 
-    PREFIX:v1:{NAME:KEY}:LIMIT:SHAPE        a count
-    PREFIX:v1:{NAME:KEY}:LIMIT:SHAPE:log    the older entries of a log
-    PREFIX:v1:{NAME:KEY}:block              a block on the key
-    PREFIX:v1:{NAME:KEY}:LIMIT:block        a block on the key under one named limit
+    PREFIX:v1:{NAME:KEY}:SHAPE          a count, of a limit that is named for its period
+    PREFIX:v1:{NAME:KEY}:LIMIT:SHAPE    a count, of a limit with any other name
+    COUNT:log                           the older entries of a log
+    PREFIX:v1:{NAME:KEY}:block          a block on the key
+    PREFIX:v1:{NAME:KEY}:LIMIT:block    a block on the key under one named limit
 
 The braces keep all that belongs to one key in one cluster slot. Whatever would break the pattern
 is percent-encoded, so different texts never meet in one name.
@@ -15,6 +16,9 @@ from functools import lru_cache
 from urllib.parse import quote
 
 from distlimit_async.calls import Limit
+from distlimit_async.strategies import Strategy
+
+Kind = tuple[str | None, str]  # of a count: its limit's name if that is stored, and its shape
 
 _LONGEST_KEY = 200
 _PREFIX = re.compile(r"[^{}\s]{1,200}")
@@ -53,10 +57,18 @@ def head(prefix: str, namespace: str) -> str:
     return f"{prefix}:v1:{{{_escaped(namespace, '%:{}')}:"
 
 
+def kind(name: str, strategy: Strategy) -> Kind:
+    return None if name == strategy.default_name else name, strategy.shape
+
+
+def tail(limit_name: str | None, ending: str) -> str:
+    scope = "" if limit_name is None else _escaped(limit_name, "%:{}") + ":"
+    return f"}}:{scope}{ending}"
+
+
 @lru_cache(maxsize=4096)
 def tails(limit: Limit) -> tuple[str, ...]:
     """What comes after the key: for the count, its list if it has one, and its blocks."""
-    scope = "}:" + _escaped(limit.name, "%:{}")
-    count = f"{scope}:{limit.strategy.shape}"
+    count = tail(*kind(limit.name, limit.strategy))
     lists = [f"{count}:log"] if limit.strategy.has_list else []
-    return count, *lists, "}:block", *([f"{scope}:block"] if limit.named else [])
+    return count, *lists, tail(None, "block"), *([tail(limit.name, "block")] if limit.named else [])

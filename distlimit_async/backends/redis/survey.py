@@ -26,7 +26,7 @@ from distlimit_async.decision import Decision
 _PAGE = 1000  # names that one SCAN looks at
 _NAME = re.compile(
     r"(?P<namespace>[^:{}]+):(?P<text>[^}]*)\}"
-    r"(?::block|:(?P<limit>[^:]+):(?:block|(?P<shape>[^:]+)))"
+    r"(?::(?P<limit>[^:]+))?:(?:block|(?P<shape>[^:]+-[^:]+))"
 )
 
 
@@ -141,10 +141,9 @@ async def scan(backend: RedisBackend, namespace: str | None) -> AsyncIterator[Pa
             yield Page(entries, min(next(pages) * _PAGE / (total + 1), 0.99) if cursors else 1)
 
 
-async def holds(backend: RedisBackend, entry: Entry) -> bool:
-    """Whether this count is stored."""
-    head = layout.head(backend.prefix, entry.namespace)
-    name = f"{head}{entry.text}}}:{layout._escaped(entry.limit or '', '%:{}')}:{entry.shape}"
+async def holds(backend: RedisBackend, namespace: str, key: str, kind: layout.Kind) -> bool:
+    """Whether the key has a count of this kind."""
+    name = layout.head(backend.prefix, namespace) + layout.key_text(key) + layout.tail(*kind)
     for node in await primaries(backend):
         reply = await node.attempt("EXISTS", name)
         if not isinstance(reply, ResponseError):
