@@ -110,4 +110,6 @@ def as_clock(clock: ManualClock | Callable[[], float] | None) -> Clock:
         return clock
     if not callable(clock):
         raise TypeError(f"clock must be a ManualClock or a function like time.time, not {clock!r}")
+    if not isinstance(now := clock(), int | float) or not 0 <= now * SECOND <= _LAST_INSTANT:
+        raise ValueError(f"clock must give seconds since the epoch, like time.time, not {now!r}")
     return Clock(lambda: round(clock() * SECOND) * 1000)

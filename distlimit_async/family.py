@@ -26,7 +26,7 @@ class Family:
     observers: Sequence[Observer]
 
     def __post_init__(self) -> None:
-        self.gate = Gate(self.backend, self.on_outage)
+        self.gate = Gate(self.backend, self.on_outage, self.shadow)
         self._rooms: WeakValueDictionary[Sequence[Limit], Room] = WeakValueDictionary()
         self._occupied: set[Room] = set()
         self.backend.listeners.add(self)
@@ -37,6 +37,17 @@ class Family:
         if room is None:
             room = Room(self.gate, self.patience, self.max_waiters, self._occupied)
             self._rooms[policy.limits] = room
+        else:
+            room.shared = True
+        return room
+
+    def rehouse(self, room: Room, old: Policy, new: Policy) -> Room:
+        """The room for a limiter whose limits change. It keeps its own, and its waiters' places."""
+        if room.shared and not room.holds(old):
+            return self.room(new)
+        if self._rooms.get(old.limits) is room:
+            del self._rooms[old.limits]
+        self._rooms.setdefault(new.limits, room)
         return room
 
     def publish(self, event: Callable[..., Event], *fields: object) -> None:

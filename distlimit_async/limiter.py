@@ -4,6 +4,7 @@ import itertools
 import math
 from asyncio import CancelledError
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
+from inspect import iscoroutinefunction
 from time import perf_counter
 from types import MappingProxyType
 from typing import Any, Self
@@ -23,7 +24,7 @@ from distlimit_async.roster import Roster
 from distlimit_async.strategies import SlidingWindowLog, Strategy
 from distlimit_async.throttle import P, R, Throttle, TimedThrottle
 from distlimit_async.units import CENTURY, SECOND, Duration, microseconds, whole
-from distlimit_async.waiting import Waiter
+from distlimit_async.waiting import Room, Waiter
 
 every_limiter: "Roster[AsyncLimiter]" = Roster()  # for testing.isolated
 _tickets = itertools.count()  # the order of arrival
@@ -46,6 +47,8 @@ class AsyncLimiter:
         observers: Functions that are called with each event.
     """
 
+    _room: Room
+
     def __init__(
         self,
         limits: Limits,
@@ -59,10 +62,14 @@ class AsyncLimiter:
         shadow: bool = False,
         observers: Iterable[Observer] = (),
     ) -> None:
-        if backend is not None and not isinstance(backend, Backend):
-            # Its type only: the value may be a URL with a password.
+        if isinstance(limits, int | float):  # as aiolimiter takes them
             raise TypeError(
-                f"backend must be a MemoryBackend or a RedisBackend, not a {type(backend).__name__}"
+                f"limits must be like '{limits}/minute' or TokenBucket({limits}, 60), not {limits}"
+            )
+        if backend is not None and not isinstance(backend, Backend):
+            raise TypeError(
+                "backend must be made with MemoryBackend() or RedisBackend(url), not be "
+                f"{backend if isinstance(backend, type) else type(backend)}"  # a URL has a password
             )
         if backend is not None and name is None:
             raise ValueError("a limiter with a backend needs a name=, to keep its counts apart")
@@ -150,9 +157,10 @@ class AsyncLimiter:
             except BackendUnavailable as outage:
                 call = Call("take", policy.call(key, cost), terms)
                 first = self._gate.instead(call, outage, can_deny=False)
-            if not first[0] and not first[WAIT]:
+            if not first[0] and not first[WAIT] and key not in lines:
                 return Permit(first, (self._gate, policy, key, cost, 0))
-        return await self._acquire(Waiter(ticket, lambda: self._policy, key, cost, terms), first)
+        waiter = Waiter(ticket, policy, self._current_policy, key, cost, terms)
+        return await self._acquire(waiter, first)
 
     async def peek(self, key: Key = "", *, cost: Cost = 1) -> Decision:
         """Say whether the call would fit. Nothing is written, so `remaining` is what is there."""
@@ -172,6 +180,11 @@ class AsyncLimiter:
         """
         if max_wait is not None:
             self._room.terms(max_wait)  # so that a decorator's mistake shows on import
+        if type(key) is not str and iscoroutinefunction(key):
+            raise TypeError(
+                f"key must be a str or a plain function, not the `async def` {key!r}; "
+                "to decorate that, write @limiter.throttle() with its parentheses"
+            )
         if isinstance(cost, AdaptiveCost):
             return TimedThrottle(self, key, cost, max_wait)
         return Throttle(self, key, cost, max_wait)
@@ -219,7 +232,9 @@ class AsyncLimiter:
 
     def update(self, limits: Limits) -> None:
         """Change this limiter's limits while it runs. Its waiters are judged again."""
-        self._apply(Policy(self.name, limits, self._family.strategy))
+        policy = Policy(self.name, limits, self._family.strategy)
+        self._room = self._family.rehouse(self._room, self._policy, policy)
+        self._apply(policy)
         self._room.rouse()
 
     def _join(self, family: Family, policy: Policy) -> None:
@@ -234,6 +249,9 @@ class AsyncLimiter:
         largest = limit.strategy.capacity if plain else 0
         self._policy = policy
         self._quick = family.backend.lane(limit), largest, policy, self._room.lines
+
+    def _current_policy(self) -> Policy:
+        return self._policy
 
     def _decision(self, policy: Policy, answer: Answer) -> Decision:
         return Decision(self._gate.limits(policy.limits, answer), answer)

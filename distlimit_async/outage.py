@@ -45,7 +45,7 @@ def _scaled(limit: Limit, share: float) -> Limit:
 class Gate:
     """A backend behind an outage policy."""
 
-    def __init__(self, backend: Backend, on_outage: OnOutage) -> None:
+    def __init__(self, backend: Backend, on_outage: OnOutage, shadow: bool) -> None:
         self.backend = backend
         self._mode, self._share = "local", 1.0
         if isinstance(on_outage, LocalFallback):
@@ -55,6 +55,8 @@ class Gate:
         else:
             what = "on_outage, if not a LocalFallback,"
             self._mode = choice(what, on_outage, ("raise", "allow", "deny"))
+            if shadow and self._mode == "raise":  # a limit on trial must not fail a call
+                self._mode = "allow"
 
     async def run(self, call: Call, *, can_deny: bool = False) -> Answer:
         """Carry out a call. `can_deny` says that its caller returns denials, not raises them."""
@@ -81,9 +83,9 @@ class Gate:
         return limits
 
     async def order(self, call: Call) -> None:
-        """Reset, block or unblock. An outage is always raised."""
-        await self.backend.run(call)
+        """Reset, block or unblock. An outage is always raised, but the fallback obeys."""
         self._mirror(call)
+        await self.backend.run(call)
 
     def settle_local(self, call: Call) -> Call | None:
         """Settle the charges that the fallback made. Return what is left for the backend."""

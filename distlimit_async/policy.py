@@ -106,8 +106,8 @@ class Policy:
         if isinstance(key, str):
             return dict.fromkeys(self.strategies, str.__str__(key))  # also of a str enum
         if not isinstance(key, Mapping):
-            hint = f"; for a cost, write cost={key}" if type(key) is int else ""
-            raise TypeError(f"key must be a str, not {key!r}{hint}")
+            hint = f"; for an id, write str({key}), and for a cost, cost={key}"
+            raise TypeError(f"key must be a str, not {key!r}{hint if type(key) is int else ''}")
         if not self.named:
             raise TypeError(f"key must be a str unless the limits have names, not {key!r}")
         if not key:

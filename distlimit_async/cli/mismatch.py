@@ -41,7 +41,7 @@ async def nothing_stored(limiter: AsyncLimiter) -> str:
     """The message for a name that nothing was found under."""
     backend = backend_of(limiter)
     names = {entry.namespace for entry in await _sample(backend, None)} - {limiter.name}
-    found = f"; there is under {_listed([repr(name) for name in names])}" if names else ""
+    found = f"; the names in use are {_listed([repr(name) for name in names])}" if names else ""
     return f"found nothing under the name {limiter.name!r} and prefix {backend.prefix!r}{found}"
 
 

@@ -92,7 +92,8 @@ local function append(s, expiry, cost)
     s[FIRST], s[LAST] = 1, 1
   elseif expiry > s[LAPSE] then
     local length = command('RPUSH', s.list, format('%d %d', s[LAPSE], s[TOTAL]))
-    if length == 1 or not ttl_covers(s[LAPSE], expiry) then
+    -- A list that had no live entries has no TTL, or that of an earlier life.
+    if length == 1 or s[FIRST] == s[LAST] or not ttl_covers(s[LAPSE], expiry) then
       command('PEXPIRE', s.list, time_to_live(expiry))
     end
     s[SPREAD], s[LAST] = s[SPREAD] + expiry - s[LAPSE], s[LAST] + 1

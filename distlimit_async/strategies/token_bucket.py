@@ -72,8 +72,8 @@ class TokenBucket(Strategy):
         # The oldest usage refills first. So at least this much of the charge still counts: all
         # but what has refilled since, and all the usage that later charges do not account for.
         used, credit = self._refilled(state, now)
-        refill = (receipt[4] + (now - receipt[0]) * self._speed) // self.span * self._step
-        counts = max(held - refill, used - (state[5] - receipt[5]) % WRAP)
+        unrefilled, _ = self._refilled((*receipt[:3], held, receipt[4]), now)
+        counts = max(unrefilled, used - (state[5] - receipt[5]) % WRAP)
         if counts <= 0:
             return state
         if cost >= counts and not self.stepwise:

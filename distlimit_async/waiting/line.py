@@ -21,6 +21,10 @@ class Line:
         self._behind: list[tuple[int, Waiter]] = []  # a heap, in which leavers linger
         self._width = 1
 
+    @property
+    def head(self) -> Waiter:
+        return self.front[0]
+
     def add(self, waiter: Waiter, place: int) -> None:
         self.places[waiter] = place
         if self.front and place < self.places[self.front[-1]]:  # an early arrival, answered late
@@ -33,11 +37,25 @@ class Line:
         if self.places.pop(waiter, None) is None:
             return
         if waiter in self.front:
+            self.ring_after(waiter)
             self.front.remove(waiter)
         elif len(self._behind) > 2 * len(self.places):
             self._behind = [entry for entry in self._behind if self._stands(*entry)]
             heapq.heapify(self._behind)
         self._arrange()
+
+    def lets_ask(self, waiter: Waiter) -> bool:
+        """Whether the waiter is at the front, and the one before it has asked."""
+        if waiter not in self.front:
+            return False
+        place = self.front.index(waiter)
+        return not place or self.front[place - 1].asking
+
+    def ring_after(self, waiter: Waiter) -> None:
+        """The next at the front may have been waiting for this one to ask."""
+        for follower in self.front[self.front.index(waiter) + 1 :][:1]:
+            if not follower.asking:
+                follower.bell.ring()
 
     def is_first(self, waiter: Waiter) -> bool:
         return bool(self.front) and self.front[0] is waiter
@@ -76,18 +94,36 @@ class KeyLine(Line):
         super().__init__()
         self.id = key
         self.owed: Counter[str] = Counter()  # the costs not yet admitted, by limit name
+        self.gone: Counter[str] = Counter()  # and all that ever ceased to be owed
         self.admitted: deque[Waiter] = deque()
         self.everyone: set[Waiter] = set()
         self.last_ticket = -1
 
+    @property
+    def head(self) -> Waiter:
+        return (self.admitted or self.front)[0]
+
     def recount(self) -> None:
-        """Tell each waiter that has a deadline how much is ahead of it."""
-        owed: Counter[str] = Counter()
+        """Have each waiter that has a deadline judge it again."""
+        mark = self.gone.copy()
         for waiter in sorted(self.everyone.difference(self.admitted), key=self.places.__getitem__):
             if waiter.deadline is not None:
-                waiter.ahead = +owed
-            owed.update({part.limit.name: part.cost for part in waiter.parts})
+                waiter.mark = mark.copy()
+            mark.update(waiter.costs())
+
+    def ahead_of(self, mark: Counter[str]) -> Counter[str]:
+        """What must surely fit before a waiter, whose mark is all that was owed or gone before it.
+
+        Calls on their way are left out, because an estimate will find them charged already.
+        """
+        ahead = mark - self.gone
+        for waiter in self.front:
+            if waiter.asking and waiter not in self.admitted:
+                ahead.subtract(waiter.costs())
+        return +ahead
 
     def owe(self, waiter: Waiter, sign: int) -> None:
-        for part in waiter.parts:
-            self.owed[part.limit.name] += sign * part.cost
+        for limit, _, cost, *_ in waiter.parts:
+            self.owed[limit.name] += sign * cost
+            if sign < 0:
+                self.gone[limit.name] += cost

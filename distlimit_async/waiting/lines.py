@@ -32,7 +32,7 @@ class Lines:
         if line is None:
             line = self.by_key[key] = KeyLine(key)
         if waiter.deadline is not None and waiter.ticket > line.last_ticket:
-            waiter.ahead = +line.owed
+            waiter.mark = line.gone + line.owed
         line.last_ticket = max(line.last_ticket, waiter.ticket)
         line.everyone.add(waiter)
         line.owe(waiter, +1)
@@ -45,13 +45,13 @@ class Lines:
         policy = waiter.current_policy()
         parts = policy.call(waiter.key, waiter.cost)
         self.bind(waiter, None)
-        line.owe(waiter, -1)
+        line.owed.subtract(waiter.costs())
         waiter.policy, waiter.parts, waiter.news = policy, parts, True
         line.owe(waiter, +1)
 
     def reach_front(self, waiter: Waiter, line: KeyLine) -> bool:
         """Whether the waiter may ask. From the front of its key's line, it joins a count's."""
-        if waiter not in line.front:
+        if not line.lets_ask(waiter):
             self._step_out(waiter)
             return False
         count = waiter.count = waiter.count or self.likely_count(waiter)
@@ -62,18 +62,21 @@ class Lines:
             queue = self.by_count.setdefault(count[1], {})[count] = Line()
         if waiter not in queue.places:
             queue.add(waiter, next(self._places))
-        return waiter in queue.front
+        self.drop_abandoned(queue)
+        return queue.lets_ask(waiter)
+
+    def ask(self, waiter: Waiter, line: KeyLine) -> int:
+        """The waiter's call leaves. Return the index of the part whose line it heads, or -1."""
+        waiter.asking, queues = True, self._around(waiter, line)
+        for queue in queues:
+            queue.ring_after(waiter)
+        first = all(queue.is_first(waiter) for queue in queues)
+        return waiter.counts().index(waiter.count) if first and waiter.count else -1
 
     def likely_count(self, waiter: Waiter) -> CountId | None:
         """What will hold the waiter up: its only count, or one that holds others up."""
         costly = [(part.limit, part.key) for part in waiter.parts if part.cost]
         return next((c for c in costly if len(waiter.parts) == 1 or self.line_of(c)), None)
-
-    def turn(self, waiter: Waiter) -> int:
-        """The index of the part whose line the waiter heads, or -1."""
-        queue = self.line_of(waiter.count)
-        heads = queue and waiter.count and queue.is_first(waiter)
-        return waiter.counts().index(waiter.count) if heads and waiter.count else -1
 
     def may_book(self, waiter: Waiter) -> bool:
         """Whether a booking would shut no count that other keys use, but the one that binds.
@@ -92,6 +95,7 @@ class Lines:
 
     def deny(self, waiter: Waiter, line: KeyLine, index: int) -> None:
         """Part `index` holds the waiter up."""
+        waiter.asking = False
         for queue in self._around(waiter, line):
             queue.narrow()
         self.bind(waiter, waiter.counts()[index])
@@ -131,12 +135,12 @@ class Lines:
         if not line.everyone:
             del self.by_key[line.id]
 
-    def drop_abandoned(self, key: Hashable) -> None:
-        """Clear a line of waiters whose loop was closed without cancelling them."""
-        line = self.by_key.get(key)
-        if line and (line.admitted or line.front)[0].bell.abandoned:
-            for waiter in [waiter for waiter in line.everyone if waiter.bell.abandoned]:
-                self.leave(waiter, line)
+    def drop_abandoned(self, queue: Line | None) -> None:
+        """If a queue is stuck behind a loop that closed without cancelling, clear all such."""
+        if queue and queue.head.bell.abandoned:
+            for line in list(self.by_key.values()):
+                for waiter in [waiter for waiter in line.everyone if waiter.bell.abandoned]:
+                    self.leave(waiter, line)
 
     def clear(self) -> None:
         for line in self.by_key.values():

@@ -10,7 +10,7 @@
 2. ASKING. Only the front of both lines calls the backend. A denial leaves this room's claim on
    the binding count, and the backend serves claims in order: that is fairness between
    processes. The front is one waiter wide. It widens while answers show quota to spare, so that
-   round trips do not cap the rate, and a denial narrows it again.
+   round trips do not cap the rate, and a denial narrows it again. Even then, they ask in order.
 3. NAPPING. The first waiter sleeps until its turn is `LEAD` away, but no longer than `POLL`:
    asking renews the claim, and notices what other processes have freed.
 4. BOOKED. A turn that is due within the clock's horizon is charged in advance, so no time is
@@ -20,6 +20,7 @@
 
 import secrets
 import threading
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from distlimit_async.calls import (
@@ -41,6 +42,7 @@ from distlimit_async.calls import (
 from distlimit_async.errors import BackendUnavailable
 from distlimit_async.forks import restart_after_fork
 from distlimit_async.outage import Gate
+from distlimit_async.policy import Policy
 from distlimit_async.units import FOREVER, MAX_USED, Duration, microseconds
 from distlimit_async.waiting.line import KeyLine
 from distlimit_async.waiting.lines import Lines, line_id
@@ -59,12 +61,19 @@ class Room:
         self._patience, self._max_waiters, self._occupied = patience, max_waiters, occupied
         self._lines = Lines(self._withdraw)
         self.lines = self._lines.by_key
+        self.shared = False  # by tiers with equal limits
         self._start_afresh()
         restart_after_fork(self)
 
     @property
     def size(self) -> int:
         return self._lines.size
+
+    def holds(self, policy: Policy) -> bool:
+        """Whether a call waits here on the limiter that has this policy."""
+        with self._lock:
+            waiters = (waiter for line in self.lines.values() for waiter in line.everyone)
+            return any(waiter.current_policy() is policy for waiter in waiters)
 
     def terms(self, max_wait: Duration) -> Terms:
         """The terms of a call's first attempt."""
@@ -78,7 +87,7 @@ class Room:
         if not self.lines:
             return False
         with self._lock:
-            self._lines.drop_abandoned(key := line_id(parts))
+            self._lines.drop_abandoned(self.lines.get(key := line_id(parts)))
             return key in self.lines
 
     async def first_answer(self, waiter: Waiter) -> Answer | None:
@@ -97,8 +106,12 @@ class Room:
 
     def must_wait(self, waiter: Waiter, answer: Answer) -> bool:
         """Whether a first answer leads to a wait, rather than being the last word."""
+        if answer[0] & SHADOWED:
+            return False
         if not answer[0] & DENIED:
-            return bool(answer[WAIT]) and not answer[0] & SHADOWED
+            # An earlier call's booking may have come due at the server, but not yet here.
+            line = self.lines.get(line_id(waiter.parts)) if self.lines else None
+            return bool(answer[WAIT] or (line and line.admitted and waiter.terms.horizon))
         wait = max(answer[WAIT::WIDTH])
         return wait <= waiter.terms.patience and not self._is_full(waiter.parts)
 
@@ -136,8 +149,8 @@ class Room:
         with self._lock:
             for key in {part.key for part in parts}:
                 for line in self._lines.by_count.get(key, {}).values():
-                    line.front[0].news = True
-                    line.front[0].bell.ring()
+                    line.head.news = True
+                    line.head.bell.ring()
 
     def rouse(self) -> None:
         """The limits have changed."""
@@ -170,14 +183,31 @@ class Room:
             while not (terms := self._turn_to_ask(waiter, line)):
                 if waiter.patience(self._clock) < 0:
                     return None
-                if owed := waiter.pop_ahead():
-                    estimate = await self._estimate(waiter.parts, owed)
-                    if self._out_of_reach(waiter, estimate):
-                        return estimate
-                else:
+                if waiter.mark is None:
                     await waiter.sleep(self._clock)
+                elif refusal := await self._judge(waiter, line, waiter.mark):
+                    return refusal
             answer = await self._gate.run(Call("take", waiter.parts, terms))
         return answer
+
+    async def _judge(self, waiter: Waiter, line: KeyLine, mark: Counter[str]) -> Answer | None:
+        """Return a denial if those ahead put the waiter's turn beyond its deadline.
+
+        Their own answers may come while it asks. If that could change its lot, it asks once more.
+        """
+        with self._lock:
+            waiter.mark, ahead = None, line.ahead_of(mark)
+            if mark <= line.gone:
+                return None
+        estimate = await self._estimate(waiter.parts, ahead)
+        with self._lock:
+            still, doubtful = line.ahead_of(mark), self._out_of_reach(waiter, estimate)
+            again = ahead - still if doubtful else still - ahead
+            if again and doubtful:  # so that those behind do not count on this one
+                line.gone.update(waiter.costs())
+        if again:
+            estimate = await self._estimate(waiter.parts, still)
+        return estimate if self._out_of_reach(waiter, estimate) else None
 
     def _turn_to_ask(self, waiter: Waiter, line: KeyLine) -> Terms | None:
         """Move the waiter as far forward as it can go. Return its terms if it may ask now."""
@@ -194,7 +224,7 @@ class Room:
             waiter.news = False
             patience = max(waiter.patience(self._clock), 0)
             horizon = min(self._clock.horizon, patience) if self._can_book(waiter) else 0
-            return Terms(self._owner, patience, horizon, self._lines.turn(waiter))
+            return Terms(self._owner, patience, horizon, self._lines.ask(waiter, line))
 
     async def _until_due(self, waiter: Waiter, line: KeyLine, answer: Answer) -> None:
         clock, lead = self._clock, answer[WAIT]

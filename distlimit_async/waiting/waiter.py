@@ -1,6 +1,7 @@
 """One call to `acquire` that did not simply fit, and its own timing."""
 
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable
 
 from distlimit_async.calls import Limit, Terms
 from distlimit_async.clock import Clock
@@ -20,11 +21,17 @@ class Waiter:
     bell: Bell  # from `begin` on
 
     def __init__(
-        self, ticket: int, current_policy: Callable[[], Policy], key: Key, cost: Cost, terms: Terms
+        self,
+        ticket: int,
+        policy: Policy,
+        current_policy: Callable[[], Policy],
+        key: Key,
+        cost: Cost,
+        terms: Terms,
     ) -> None:
         self.ticket = ticket
         self.current_policy = current_policy
-        self.policy = current_policy()
+        self.policy = policy
         self.parts = self.policy.call(key, cost)
         # Copies, in case the caller reuses its mappings.
         self.key = key if isinstance(key, str) else dict(key)
@@ -32,7 +39,8 @@ class Waiter:
         self.has_one_key = isinstance(key, str) or len(set(key.values())) == 1
         self.terms = terms
         self.deadline: int | None = None
-        self.ahead: Mapping[str, int] | None = None  # the queue, until the deadline is judged by it
+        self.mark: Counter[str] | None = None  # see KeyLine.ahead_of; None once it has been judged
+        self.asking = False  # its call is on its way, or has been admitted
         self.count: CountId | None = None  # the one that holds it up, which it may have claimed
         self.nap_until: int | None = None
         self.news = False  # quota was freed or the limits changed since it last asked
@@ -43,6 +51,9 @@ class Waiter:
     def counts(self) -> list[CountId]:
         return [(part.limit, part.key) for part in self.parts]
 
+    def costs(self) -> dict[str, int]:
+        return {part.limit.name: part.cost for part in self.parts}
+
     def begin(self, clock: Clock) -> None:
         self.bell = Bell()
         if self.terms.patience < FOREVER:
@@ -51,10 +62,6 @@ class Waiter:
     def patience(self, clock: Clock) -> int:
         """The time left until the deadline; negative after it."""
         return FOREVER if self.deadline is None else self.deadline - clock.steady()
-
-    def pop_ahead(self) -> Mapping[str, int] | None:
-        ahead, self.ahead = self.ahead, None
-        return ahead
 
     def nap(self, clock: Clock, wait: int, can_book: bool) -> None:
         """Set when to ask again, after a denial that promised a turn in `wait`."""

@@ -1,6 +1,7 @@
 """What the Redis backend leaves on a real server, and asks of it."""
 
 import asyncio
+import random
 import re
 import time
 
@@ -143,3 +144,31 @@ async def test_a_lent_client_may_have_any_settings_and_stays_open(redis_url, pro
         async with RedisBackend(client, timeout=30) as backend:
             assert await admitted(AsyncLimiter("2/hour", backend, name="test"), 3, "clé") == 2
         assert await client.client_id() == connection
+
+
+async def test_a_log_does_not_inherit_the_ttl_of_its_last_life(server, redis_url):
+    """On the server's clock, where a write within the same second keeps the TTL."""
+    older = "dl:v1:{test:k}:sl-1h:log"
+    async with RedisBackend(redis_url, timeout=30) as backend:
+        limiter = AsyncLimiter("5/hour", backend, name="test")
+        for _ in range(3):  # in case a second ends between the two calls
+            await limiter.reset("k")
+            server.cli("RPUSH", older, "1 1")
+            server.cli("EXPIRE", older, 60)
+            assert await limiter.try_acquire("k") and await limiter.try_acquire("k")
+            assert server.cli("TTL", older) >= 3500
+
+
+async def test_a_settlement_of_thousands_of_charges(make, clock):
+    limiter = make({"tokens": SlidingWindowLog(10**6, 60)})
+    permit = await limiter.acquire("k")
+    await asyncio.gather(*map(permit.settle, range(2, 2100)))
+    _, bystander = await asyncio.gather(permit.settle(0), limiter.try_acquire("other"))
+    assert bystander
+    assert (await limiter.peek("k")).remaining == 10**6
+
+
+async def test_a_call_leaves_the_random_seed_alone(make):
+    state = random.getstate()
+    await make("5/s").try_acquire()
+    assert random.getstate() == state

@@ -88,7 +88,7 @@ async def test_lesser_doubts_are_voiced(cli, backend):
     for key, name, rate, doubt in [
         ("a", "api", "10/hour", "is also counted by sliding-window-log per 1d"),
         ("b", "api", "10/minute", "other keys of 'api' are counted by"),
-        ("a", "apl", "10/hour", "under the name 'apl' and prefix 'dl'; there is under 'api'"),
+        ("a", "apl", "10/hour", "under the name 'apl' and prefix 'dl'; the names in use are 'api'"),
     ]:
         result = cli("peek", key, "--name", name, "--rate", rate)
         assert result.returncode == 0 and doubt in result.stderr

@@ -85,6 +85,13 @@ async def test_a_unix_socket(connect):
         assert await admitted(connect(f"unix://{server.directory}/redis.sock"), 6) == 5
 
 
+@pytest.mark.parametrize("option", ["ssl_ca_certs", "ssl_certfile", "ssl_keyfile"])
+async def test_a_missing_tls_file_is_no_outage(connect, server, tmp_path, option):
+    limiter = connect(f"rediss://{server.address}?{option}={tmp_path}/typo", on_outage="allow")
+    with pytest.raises(BackendMisconfigured, match=f"{option}.*typo"):
+        await limiter.try_acquire()
+
+
 async def test_tls(connect, tmp_path):
     authority, port = trustme.CA(), free_port()
     authority.cert_pem.write_to_path(ca := tmp_path / "ca.pem")

@@ -97,6 +97,12 @@ async def test_a_call_across_slots_never_admits_too_much_and_gives_back(connect,
         assert left == {"org": 10 - len(passed), "user": 3 - passed.count(user)}
 
 
+async def test_a_burst_across_slots_does_not_crowd_the_shared_limit(connect, cluster):
+    limiter = connect(cluster.url, {"org": "100/hour", "user": "1/hour"})
+    keys = [{"org": "acme", "user": str(n // 10)} for n in range(300)]
+    assert sum(map(bool, await asyncio.gather(*map(limiter.try_acquire, keys)))) == 30
+
+
 async def test_the_other_verbs_across_slots(connect, cluster):
     limiter, key = connect(cluster.url, SHARED), {"org": "acme", "user": "ann"}
     assert slot_of(cluster, "acme") != slot_of(cluster, "ann")

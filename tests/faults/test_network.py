@@ -124,6 +124,20 @@ async def test_a_blocked_loop_is_not_an_outage(connect, proxy, ticks):
     assert not (await call).degraded
 
 
+async def test_a_loop_that_stays_busy_still_connects_and_still_times_out(connect, own_server):
+    async def busy():
+        for _ in range(500):
+            time.sleep(0.03)
+            await asyncio.sleep(0)
+
+    limiter = connect(own_server.url, timeout=0.1, on_outage="allow")
+    load = asyncio.create_task(busy())
+    assert not (await limiter.try_acquire()).degraded
+    own_server.pause()
+    assert (await limiter.try_acquire()).degraded
+    assert load.cancel()  # so it had not finished
+
+
 async def test_closing_leaves_no_task_socket_or_waiter(connect, proxy):
     limiter, before = connect(proxy.url), asyncio.all_tasks()
     calls = asyncio.gather(*(limiter.acquire() for _ in range(8)), return_exceptions=True)

@@ -46,6 +46,25 @@ async def test_shadow_lets_through_what_an_outage_denies(connect, nowhere):
         expect(await call(), {"allowed": True, "degraded": True, "shadowed": True})
 
 
+async def test_shadow_does_not_raise_an_outage(connect, nowhere):
+    limiter = connect(nowhere, shadow=True)
+    for call in limiter.try_acquire, limiter.acquire:
+        expect(await call(), allowed(degraded=True))
+
+
+async def test_a_local_fallback_obeys_the_orders_that_raise(connect, nowhere):
+    limiter = connect(nowhere, on_outage=LocalFallback(1))
+    await limiter.charge("k", cost=5)
+    for order, verdict in [
+        (limiter.reset, allowed(degraded=True, remaining=5)),
+        (lambda key: limiter.block(key, 60), denied(degraded=True, blocked=True)),
+        (limiter.unblock, allowed(degraded=True)),
+    ]:
+        with pytest.raises(BackendUnavailable):
+            await order("k")
+        expect(await limiter.peek("k"), verdict)
+
+
 async def test_a_local_fallback_limits_waits_and_settles(connect, nowhere, clock):
     options = {"on_outage": LocalFallback(0.25), "backend": {"clock": clock}}
     limiter = connect(nowhere, TokenBucket(20, 20), **options)

@@ -2,6 +2,7 @@
 
 import math
 import re
+import time
 from datetime import timedelta
 
 import pytest
@@ -172,3 +173,20 @@ async def test_a_bad_settlement_changes_nothing(cost):
     with refused():
         await permit.settle(cost)
     assert await remaining(limiter) == {"org": 99, "user": 9}
+
+
+def test_a_clock_in_other_units():
+    with refused("clock", "seconds"):
+        MemoryBackend(clock=time.time_ns)
+
+
+def test_throttle_without_its_parentheses():
+    async def job(): ...
+
+    with refused("@limiter.throttle()"):
+        AsyncLimiter("5/s").throttle(job)
+
+
+def test_the_arguments_of_aiolimiter():
+    with refused("TokenBucket(100, 60)"):
+        AsyncLimiter(100, 60)

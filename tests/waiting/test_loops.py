@@ -85,6 +85,19 @@ def test_threads_share_one_queue(request, on_redis, clock):
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_a_loop_that_is_closed_under_its_waiters_does_not_shut_a_shared_limit(clock):
+    limits = {"org": TokenBucket(1, 1), "user": "100/s"}
+    limiter = AsyncLimiter(limits, MemoryBackend(clock=clock), name="test")
+    loop = asyncio.new_event_loop()
+    tasks = [loop.create_task(limiter.acquire({"org": "acme", "user": "ann"})) for _ in range(2)]
+    loop.run_until_complete(tasks[0])
+    loop.close()
+    clock.advance(1)
+    assert asyncio.run(asyncio.wait_for(limiter.acquire({"org": "acme", "user": "bob"}), 30))
+    del tasks
+    gc.collect()
+
+
 def test_a_loop_that_is_closed_under_its_waiters_does_not_shut_the_key(clock):
     limiter = AsyncLimiter(TokenBucket(1, 1), MemoryBackend(clock=clock), name="test")
     loop = asyncio.new_event_loop()

@@ -1,15 +1,20 @@
 """Who goes when, on one limiter."""
 
+import asyncio
+
 import pytest
 
 from distlimit_async import (
+    AsyncLimiter,
     FixedWindow,
     LeakyBucket,
     RateLimitExceeded,
+    RedisBackend,
     SlidingWindowLog,
     TokenBucket,
 )
 from tests.support.timeline import denied, expect, remaining
+from tests.waiting.crowd import BookingClock, Crowd
 
 
 @pytest.mark.parametrize(
@@ -164,3 +169,67 @@ async def test_a_long_wait_costs_two_calls_a_second_however_many_wait(drained, c
     calls = crowd.count_calls()
     await crowd.run(10)
     assert len(calls) == 20
+
+
+async def test_a_served_caller_who_calls_again_goes_to_the_back(drained, crowd):
+    limiter, served = await drained(SlidingWindowLog(10, 3600)), []
+
+    async def calls(name, *costs):
+        for cost in costs:
+            await limiter.acquire("k", cost=cost)
+            served.append(name)
+
+    for name, costs in ("light", [1, 1]), ("heavy", [9]):
+        crowd.tasks[name] = asyncio.create_task(calls(name, *costs))
+        await crowd.run()
+    await limiter.reset("k")
+    await crowd.run()
+    assert served == ["light", "heavy"]
+
+
+async def test_a_slow_answer_does_not_let_a_later_call_pass_a_booking(redis_url):
+    """Both are sent before either is answered, and by the second the booking has come due."""
+    clock = BookingClock()
+    async with RedisBackend(redis_url, clock=clock, timeout=30) as backend:
+        limiter, crowd = AsyncLimiter(LeakyBucket(20, 1), backend, name="test"), Crowd(backend)
+        await limiter.acquire("k")
+        (pipe,) = backend._links.current().pipes.values()
+        pipe._wire._transport.pause_reading()
+        for name in "ab":
+            crowd.add(name, limiter)
+            for _ in range(3):
+                await asyncio.sleep(0)
+            clock.advance(0.1)
+        pipe._wire._transport.resume_reading()
+        await crowd.run(0.05, step=0.05)
+        assert list(crowd.served) == ["a", "b"]
+
+
+@pytest.mark.parametrize("ticks", range(5))
+async def test_a_charge_on_its_way_is_not_also_counted_as_ahead(drained, crowd, ticks):
+    limiter = await drained(SlidingWindowLog(10, 3600))
+    await crowd.join("a", limiter, cost=6)
+    await limiter.reset("k")
+    for _ in range(ticks):
+        await asyncio.sleep(0)
+    assert (await limiter.acquire("k", max_wait=5)).remaining == 3
+
+
+async def test_a_waiter_is_not_refused_for_one_ahead_who_is_refused(drained, crowd):
+    limiter = await drained(TokenBucket(1, 1, burst=5))
+    for name in "abc":
+        crowd.add(name, limiter)
+    crowd.add("heavy", limiter, cost=5, max_wait=7)
+    crowd.add("light", limiter, max_wait=6)
+    await crowd.run(4)
+    assert (list(crowd.failed), crowd.served["light"]) == (["heavy"], 4)
+
+
+async def test_a_burst_beyond_max_wait_is_shed_at_once_and_cheaply(drained, crowd):
+    limiter = await drained(TokenBucket(1, 1), max_wait=5)
+    calls = crowd.count_calls()
+    for name in range(200):
+        crowd.add(name, limiter)
+    await crowd.run()
+    assert sorted(crowd.failed) == list(range(5, 200))
+    assert len(calls) <= 2 * 200

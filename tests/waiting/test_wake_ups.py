@@ -1,8 +1,16 @@
 """Freed quota reaches this limiter's waiters at once."""
 
+import asyncio
+
 import pytest
 
-from distlimit_async import BackendUnavailable, CostTooLarge, SlidingWindowLog, TokenBucket
+from distlimit_async import (
+    BackendUnavailable,
+    CostTooLarge,
+    RateLimitExceeded,
+    SlidingWindowLog,
+    TokenBucket,
+)
 
 HOURLY = SlidingWindowLog(2, 3600)
 
@@ -81,6 +89,30 @@ async def test_an_update_that_adds_a_limit_keeps_the_order(drained, crowd):
     limiter.update([TokenBucket(1, 1), SlidingWindowLog(2, 10)])
     await crowd.run(11)
     assert crowd.served == {"a": 1, "b": 2, "c": 11}
+
+
+@pytest.mark.parametrize("tier_first", [False, True])
+async def test_an_updated_limiter_does_not_queue_behind_its_old_limits(make, crowd, tier_first):
+    limiter = make("1/hour")
+    if not tier_first:
+        limiter.update("100/second")
+    await crowd.join("ab", limiter.with_limits("1/hour"))
+    limiter.update("100/second")
+    assert await limiter.try_acquire("k")
+    assert (list(crowd.served), limiter.waiters) == (["a"], 0)
+
+
+async def test_an_update_while_a_first_attempt_is_on_its_way(drained, crowd):
+    limiter = await drained(HOURLY)
+    crowd.add("patient", limiter)
+    crowd.add("hurried", limiter, max_wait=0)
+    await asyncio.sleep(0)
+    limiter.update([SlidingWindowLog(3, 3600), TokenBucket(5, 1)])
+    await crowd.run()
+    assert crowd.served == {"patient": 0}
+    _, error = crowd.failed["hurried"]
+    assert isinstance(error, RateLimitExceeded)
+    assert error.decision.limits[error.decision.limit_name].retry_after >= 3600
 
 
 async def test_a_clock_that_steps_back_delays_but_does_not_strand(drained, crowd, clock):

@@ -23,6 +23,9 @@ from distlimit_async.calls import (
     CLAIM_LIFE,
     DENIED,
     MAX_CLAIMS,
+    REMAINING,
+    WAIT,
+    WIDTH,
     Answer,
     Call,
     Part,
@@ -145,7 +148,7 @@ def _decide(counts: Sequence[Count], terms: Terms, write: bool) -> Answer:
 
     answer[0] = 0
     for index, count in enumerate(counts if write else ()):
-        answer[4 * index + 1] = longest
+        answer[WIDTH * index + WAIT] = longest
         if count.part.cost:
             count.move_to(count.now + longest)
             count.state, remaining = count.strategy.charge(count.state, count.at, count.part.cost)
@@ -154,7 +157,8 @@ def _decide(counts: Sequence[Count], terms: Terms, write: bool) -> Answer:
                 count.withdraw(terms.owner)
             count.save()
             lasts = count.state[1] - count.now - longest
-            answer[4 * index + 2 : 4 * index + 5] = remaining, lasts, count.state
+            start = WIDTH * index + REMAINING
+            answer[start : start + 3] = remaining, lasts, count.state
     return tuple(answer)
 
 

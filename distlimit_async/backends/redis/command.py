@@ -1,10 +1,10 @@
 """One run of the script: its requests packed into a command, and its reply dealt out to them."""
 
-import random
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import groupby
 from operator import itemgetter
+from time import perf_counter_ns
 from typing import Any
 
 import hiredis
@@ -36,7 +36,8 @@ class Command:
         if self.probe:
             keys.append(keys[0] + ":probe")
         run = ("EVAL", script.text) if self.load else ("EVALSHA", script.sha)
-        options = clock.now() if clock else "", random.getrandbits(19), "1" if self.probe else ""
+        life = perf_counter_ns() % 2**19  # as good as random, and leaves the user's seed alone
+        options = clock.now() if clock else "", life, "1" if self.probe else ""
         packed = _pack((*run, len(keys), *keys, *options, *orders))
         return _ASKING + packed if self.asking else packed
 

@@ -13,7 +13,7 @@ from distlimit_async.backends.redis.link import Link
 from distlimit_async.backends.redis.pipe import Pipe
 from distlimit_async.backends.redis.script import Request
 from distlimit_async.backends.redis.target import Address, make_pool, node_name
-from distlimit_async.backends.redis.watchdog import Watchdog
+from distlimit_async.backends.redis.watchdog import TURNS_TO_CONNECT, Watchdog
 from distlimit_async.errors import BackendMisconfigured, BackendUnavailable, LimiterError
 
 _LOOK_UP_GAP = 0.1  # the least time between look-ups
@@ -138,7 +138,7 @@ class Directory(Link, ABC):
         asks = [asyncio.Task(self._ask(address, pool)) for address, pool in sources.items()]
         silence = self.loop.create_future()
         watchdog = Watchdog(self.settings.timeout, silence.cancel)
-        watchdog.arm()
+        watchdog.arm(TURNS_TO_CONNECT)
         errors: list[LimiterError] = []
         try:
             pending = set(asks)

@@ -35,6 +35,7 @@ class Links:
             pass
         for loop in [loop for loop in self.open.copy() if loop.is_closed()]:
             self._forget(loop)
+        self._target.check_files()
         link = self.kind(self._target, self._settings)
         self.open[link.loop], self._keepers[link.loop] = link, (keeper := self._keep(link))
         with suppress(StopIteration):

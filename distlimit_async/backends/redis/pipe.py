@@ -22,14 +22,14 @@ from distlimit_async.backends.redis.breaker import Breaker
 from distlimit_async.backends.redis.command import Command, fail
 from distlimit_async.backends.redis.failures import REDIRECTS, code_of, no_answer, translate
 from distlimit_async.backends.redis.script import Request, Script
-from distlimit_async.backends.redis.watchdog import Watchdog
+from distlimit_async.backends.redis.watchdog import TURNS_TO_CONNECT, TURNS_TO_READ, Watchdog
 from distlimit_async.backends.redis.wire import Relay, Wire, take_over
 from distlimit_async.calls import Answer
 from distlimit_async.clock import Clock
 from distlimit_async.errors import BackendUnavailable, LimiterError
 
 _SMALLEST_BATCH = 16  # a smaller one is not worth splitting off
-_LARGEST_BATCH = 62  # a call has up to 128 keys, and Lua's unpack fails at 8,000
+_LARGEST_BATCH = 64  # a larger one saves little, and keeps Redis from its other clients
 _MOST_IN_FLIGHT = 1024  # calls
 
 
@@ -118,7 +118,7 @@ class Pipe:
     def _send(self) -> None:
         if self.is_idle:
             return
-        self._watchdog.arm()
+        self._watchdog.arm(TURNS_TO_READ if self._wire else TURNS_TO_CONNECT)
         if not (wire := self._wire):
             if not self._connecting:
                 # Not eager, and in no caller's context: it serves them all.

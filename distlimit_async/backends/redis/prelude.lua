@@ -1,5 +1,5 @@
 -- What the driver, the verbs and the strategies' twins all use.
--- ARGV begins with the time or '' for the server's, a random first life, and '1' for a probe.
+-- ARGV begins with the time or '' for the server's, an arbitrary first life, and '1' for a probe.
 local floor, ceil, min, max = math.floor, math.ceil, math.min, math.max
 local format, match, unpack = string.format, string.match, unpack or table.unpack
 local type, pcall, attempt, from_json = type, pcall, redis.pcall, cjson.decode
@@ -71,8 +71,10 @@ end
 
 -- Every key is read once for the batch. Whatever writes one also changes it here.
 local values = {}
-for i, value in ipairs(redis.call('MGET', unpack(KEYS))) do
-  if value then values[KEYS[i]] = value end
+for from = 0, #KEYS - 1, 4000 do -- unpack fails at 8,000
+  for i, value in ipairs(redis.call('MGET', unpack(KEYS, from + 1, min(from + 4000, #KEYS)))) do
+    if value then values[KEYS[from + i]] = value end
+  end
 end
 
 -- A count is [stamp, lapse - stamp, life, field...]. Any further numbers are for verbs.lua.

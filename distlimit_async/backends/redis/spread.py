@@ -8,9 +8,20 @@ too much is never admitted; at worst another call is denied by a charge about to
 import asyncio
 from collections.abc import Awaitable, Callable
 from functools import reduce
+from math import inf
 from operator import or_
 
-from distlimit_async.calls import DENIED, WAIT, WIDTH, Answer, Call, Verb, undo, without_waits
+from distlimit_async.calls import (
+    DENIED,
+    REMAINING,
+    WAIT,
+    WIDTH,
+    Answer,
+    Call,
+    Verb,
+    undo,
+    without_waits,
+)
 
 Send = Callable[[Call], Awaitable[Answer]]  # submits at once, and not only when awaited
 
@@ -28,13 +39,18 @@ async def run_spread(
     """Run a call whose parts, by index, fall in these groups."""
     first_verb: Verb = "peek" if call.verb == "take" else call.verb
     answers = await _all(send, [piece(call, group, first_verb) for group in groups])
-    waits = [max(answer[WAIT::WIDTH]) for answer in answers]
-    if call.verb != "take" or max(waits) > call.terms.patience:
+    if call.verb != "take" or max(max(a[WAIT::WIDTH]) for a in answers) > call.terms.patience:
         return _joined(groups, answers)
+
+    def chance(number: int) -> tuple[int, float]:
+        """The less wait, and the more such calls would fit, the better."""
+        answer, costs = answers[number], (call.parts[index].cost for index in groups[number])
+        lefts = zip(answer[REMAINING::WIDTH], costs, strict=True)
+        return -max(answer[WAIT::WIDTH]), min(left / cost if cost else inf for left, cost in lefts)
 
     taken: dict[int, Answer] = {}
     try:
-        for number in sorted(range(len(groups)), key=waits.__getitem__, reverse=True):
+        for number in sorted(range(len(groups)), key=chance):
             answer = await send(piece(call, groups[number]))
             if answer[0] & DENIED:
                 # The others may have been denied at first, and have come to fit since.

@@ -3,12 +3,16 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from os import R_OK, access
+from os.path import isfile
 from typing import Any
 from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
 
 from redis.asyncio import ConnectionPool, Redis, RedisCluster
 from redis.asyncio.connection import Connection, SSLConnection, parse_url
 from redis.asyncio.sentinel import SentinelConnectionPool
+
+from distlimit_async.errors import BackendMisconfigured
 
 Address = tuple[str, int]
 
@@ -40,6 +44,12 @@ class Target:
         address = options.get("host", "localhost"), options.get("port", 6379)
         return options.get("path") or ",".join(map(node_name, self.seeds or [address]))
 
+    def check_files(self) -> None:
+        """redis-py reports a TLS file that it cannot read as it does a server that is down."""
+        for option in "ssl_ca_certs", "ssl_certfile", "ssl_keyfile":
+            if (path := self.options.get(option)) and not (isfile(path) and access(path, R_OK)):
+                raise BackendMisconfigured(f"{option} must be a readable file, not {path!r}")
+
 
 def node_name(address: Address) -> str:
     return f"{address[0]}:{address[1]}"
@@ -64,10 +74,8 @@ def read_target(source: object) -> Target:
     elif isinstance(source, Redis):
         target = _from_pool(source.connection_pool)
     else:
-        kind = f"{type(source).__module__}.{type(source).__qualname__}"
-        raise TypeError(
-            f"expected a URL, or a Redis or RedisCluster of redis.asyncio, not a {kind}"
-        )
+        kind = "None" if source is None else type(source)
+        raise TypeError(f"expected a URL, or a Redis or RedisCluster of redis.asyncio, not {kind}")
     try:
         make_pool(target.options).make_connection()  # type: ignore[no-untyped-call]  # no I/O
     except TypeError as error:
@@ -95,8 +103,8 @@ def _from_url(url: str) -> Target:
     scheme, separator, rest = url.partition("://")
     scheme = scheme.lower()
     if not separator or scheme not in _SCHEMES:
-        found = f"{scheme}://" if separator else "without one"
-        raise ValueError(f"a Redis URL begins with {'://, '.join(_SCHEMES)}://; not {found}")
+        found = f"not {scheme}://" if separator else "this has no scheme"
+        raise ValueError(f"a Redis URL begins with {'://, '.join(_SCHEMES)}://; {found}")
     # The start of such a password would be read as a port, and be printed as one.
     if re.match(r"[^/?#@]*:[^/?#@]*(#|[/?](?!.*password=)).*@", rest, re.DOTALL):
         raise ValueError("the /, ? and # of the Redis URL's password must be %-encoded")
