@@ -140,3 +140,17 @@ def test_waiting(request, on_redis, clock_kind):
     examples = settings().max_examples // (3 if on_redis else 1)
     chosen = settings(max_examples=examples, stateful_step_count=25)
     run_machine(lambda: Waiting(url, clock_kind(START)), settings=chosen)
+
+
+def test_two_processes_do_not_swap_claims_for_ever(redis_url):
+    """Each comes to hold the claim that the other needs, and both ask in the same round trip."""
+    waiting = Waiting(redis_url, ManualClock(START))
+    waiting.build(LeakyBucket, LeakyBucket)
+    for process, costs in (0, [1]), (0, [1, 2]), (1, [1, 2]):
+        waiting.arrive(process, "a", costs, None)
+    for which in 0, 1:
+        waiting.cancel(which, False)
+    for process, user, costs in (0, "c", [1]), (1, "c", [1]), (0, "b", [1, 2]):
+        waiting.arrive(process, user, costs, None)
+    waiting.teardown()
+    assert len(waiting.crowd.served) == 7

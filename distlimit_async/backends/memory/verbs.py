@@ -12,6 +12,8 @@ The rules of `take`:
 4. If every part fits, all are charged. If all will fit within the horizon, and no block or claim
    is in the way, all are charged at that instant: a booking.
 5. Otherwise nothing is charged, and a patient call claims the one count with the longest wait.
+   In the same step it gives up a turn that has come on another count. Two callers who each held
+   what the other needs could otherwise swap claims for ever.
 """
 
 from collections.abc import Sequence
@@ -144,6 +146,9 @@ def _decide(counts: Sequence[Count], terms: Terms, write: bool) -> Answer:
         if write and terms.owner and longest <= terms.patience and binding.part.cost:
             binding.claim(terms, index == terms.turn)
             binding.save()
+            if terms.turn >= 0 and not waits[terms.turn]:
+                counts[terms.turn].withdraw(terms.owner)
+                counts[terms.turn].save()
         return tuple(answer)
 
     answer[0] = 0

@@ -129,6 +129,10 @@ local function decide(order, k, write)
     if write and order.owner > 0 and longest <= order.patience and order.parts[binding].cost > 0 then
       claim(counts[binding], order, binding == order.turn)
       save(counts[binding])
+      if order.turn > 0 and answer[4 * order.turn - 2] == 0 then
+        withdraw(counts[order.turn], order.owner)
+        save(counts[order.turn])
+      end
     end
     return answer
   end
