@@ -52,11 +52,12 @@ def busy(server):
 
 @contextmanager
 def loading(server):
-    server.cli("MSET", *(word for n in range(300) for word in (n, "x" * 2000)))
+    for key in range(100):  # Large, for a loading server answers only after each 2 MB.
+        server.cli("SETRANGE", key, 500_000, "x")
     server.cli("CONFIG", "SET", "rdbcompression", "no")
     server.cli("SAVE")
     server.stop()
-    server.args += ["--key-load-delay", "5000", "--loading-process-events-interval-bytes", "1024"]
+    server.args += ["--key-load-delay", "15000"]
     server.start(wait_for="server initialized")
     yield
 
