@@ -2,7 +2,7 @@
 
 import re
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 
 from redis import ResponseError
@@ -65,9 +65,7 @@ class Site(ExitStack):
     def fail_over(self):
         """No call fails, so this returns how long the callers stayed with the old primary."""
         old = self._pair.primary()
-        wait_until(self._order_failover, "the sentinels to accept a failover", timeout=60)
-        started = time.time()
-        new = wait_until(lambda: (now := self._pair.primary()) is not old and now, "a failover")
+        started, new = self._replace(old)
         named = last_call = time.time()
         calls = _script_runs(old)
         while time.time() < last_call + 0.5:
@@ -78,11 +76,24 @@ class Site(ExitStack):
         old.cli("REPLICAOF", HOST, new.port)  # which the sentinels would do after 10 s
         return last_call - named
 
-    def _order_failover(self):
-        try:
-            return self._pair.sentinels[0].cli("SENTINEL", "FAILOVER", self._pair.service)
-        except ResponseError:  # the last one is still being wound up
-            return False
+    def _replace(self, old):
+        """Order failovers until one holds. Returns when it was ordered, and the new primary.
+
+        Soon after a failover, another sentinel may take the next promotion for a stray primary
+        and undo it.
+        """
+        orders = []
+
+        def successor():
+            if (primary := self._pair.primary()) is not old:
+                return primary
+            with suppress(ResponseError):  # one is under way, or the replica is not ready
+                self._pair.sentinels[0].cli("SENTINEL", "FAILOVER", self._pair.service)
+                orders.append(time.time())
+            return None
+
+        new = wait_until(successor, "a failover", timeout=90)
+        return orders[-1], new
 
     def _a_primary(self, topology):
         if topology == CLUSTER:
