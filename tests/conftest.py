@@ -44,6 +44,7 @@ def pytest_addoption(parser):
         choices=[*SQL, *HOSTS],
         help="run only the behaviour suite, all of it, on this store or host of Redis",
     )
+    parser.addoption("--wide", action="store_true", help="also run the tests that are marked wide")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -51,6 +52,8 @@ def pytest_collection_modifyitems(config, items):
     chosen = config.getoption("store")
 
     def is_wanted(item):
+        if item.get_closest_marker("wide") and not config.getoption("wide"):
+            return False
         params = item.callspec.params if hasattr(item, "callspec") else {}
         store, is_blocking = params.get("store"), params.get("driver") == "blocking"
         if chosen:
