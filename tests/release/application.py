@@ -1,21 +1,29 @@
-"""An application that runs on the release and on today's code alike.
+"""An application that runs on each release and on today's code alike.
 
-It uses only the release's public names, and nothing from the tests. Its arguments and results
-are JSON values, so that as a script it can serve one call for each line of its input.
+It uses only public names, and nothing from the tests. Those that 1.0.0 lacks are looked up when
+they are needed. Its arguments and results are JSON values, so that as a script it can serve one
+call for each line of its input.
 """
 
 import asyncio
+import functools
+import inspect
 import json
+import math
 import pickle
 import sys
 import time
+import traceback
+from datetime import datetime
 from pathlib import Path
 
 import distlimit_async
-from distlimit_async import AsyncLimiter, CostTooLarge, RateLimitExceeded, RedisBackend
+from distlimit_async import AsyncLimiter, CostTooLarge, Decision, RateLimitExceeded
 from distlimit_async.testing import ManualClock
 
-# Every kind of strategy that the release has, in the form that `build` reads.
+GIVE_UP_AFTER = 60  # seconds, for what takes two at most
+
+# Every kind of rate, in the form that `build` reads.
 STRATEGIES = {
     "bucket": "TokenBucket(limit, period)",
     "burst": "TokenBucket(limit, period, burst=2 * limit)",
@@ -29,6 +37,7 @@ STRATEGIES = {
     "day": "CalendarWindow(limit, 'day')",
     "week": "CalendarWindow(limit, 'week', tz='Asia/Kathmandu')",
     "month": "CalendarWindow(limit, 'month', tz='America/New_York')",
+    "anchored": "CalendarWindow(limit, 'month', anchor=datetime(2026, 1, 31, 9, 30))",
 }
 FIGURES = ["remaining", "capacity", "retry_after", "reset_after"]
 VERDICT = ["allowed", "limit_name", "blocked", "degraded", "shadowed"]
@@ -36,11 +45,17 @@ VERDICT = ["allowed", "limit_name", "blocked", "degraded", "shadowed"]
 
 def build(source, limit=10, period=60):
     """The limits that a Python expression describes, made with this process's classes."""
-    return eval(source, vars(distlimit_async) | {"limit": limit, "period": period})
+    names = {"limit": limit, "period": period, "datetime": datetime}
+    return eval(source, vars(distlimit_async) | names)
+
+
+def by_name(sources):
+    """The expression for a mapping of these limits."""
+    return "{" + ", ".join(f"{name!r}: {source}" for name, source in sources.items()) + "}"
 
 
 def fields(decision):
-    """All that a decision says."""
+    """All the figures of a decision."""
     limits = {
         name: {figure: getattr(status, figure) for figure in FIGURES}
         for name, status in decision.limits.items()
@@ -48,12 +63,34 @@ def fields(decision):
     return {field: getattr(decision, field) for field in VERDICT + FIGURES} | {"limits": limits}
 
 
+def description(result):
+    """What a caller can see of a decision or of a `RateLimitExceeded`."""
+    is_error = isinstance(result, RateLimitExceeded)
+    decision = result.decision if is_error else result
+    assert isinstance(decision, Decision)
+    as_dict = decision.as_dict()
+    strategies = {name: each.pop("strategy") for name, each in as_dict["limits"].items()}
+    error = {"text": str(result), "retry_after": result.retry_after} if is_error else None
+    said = fields(decision) | {"truth": bool(decision), "as_dict": as_dict, "error": error}
+    return {"says": said, "strategies": strategies}
+
+
+async def outcome(method, *arguments, **keywords):
+    """What a method of either kind of limiter or permit returns, or the denial that it raises."""
+    try:
+        result = method(*arguments, **keywords)
+        return await result if inspect.isawaitable(result) else result
+    except RateLimitExceeded as error:
+        return error
+
+
 class Application:
-    """Has limiters on Redis, each with a backend of its own and known by its prefix."""
+    """Has one limiter at a time, on a manual clock unless it is opened in real time."""
 
     def __init__(self):
         self._clock = ManualClock()
-        self._limiters = {}
+        self._limiter = None
+        self._onlooker = None  # shares only the store with the limiter, as another process would
         self._permits = {}
         self._waiters = []
         self._admissions = []
@@ -62,68 +99,104 @@ class Application:
     async def imported_from(self):
         return str(Path(distlimit_async.__file__).resolve().parents[1])
 
-    async def open(self, prefix, url, source, limit, period, real_time=False):
-        clock = None if real_time else self._clock
-        backend = RedisBackend(url, prefix=prefix, clock=clock, timeout=60)
-        self._limiters[prefix] = AsyncLimiter(build(source, limit, period), backend, name="a {pi}")
+    async def open(self, url, source, limit=10, period=60, name="a {pi}", real_time=False):
+        def limiter():
+            is_redis = url.startswith("redis")
+            make = distlimit_async.RedisBackend if is_redis else distlimit_async.backend_from_url
+            backend = make(url, clock=None if real_time else self._clock, timeout=GIVE_UP_AFTER)
+            return AsyncLimiter(build(source, limit, period), backend, name=name)
 
-    async def close(self):
-        for waiter in self._waiters:
+        self._limiter, self._onlooker = limiter(), limiter()
+
+    async def start_afresh(self):
+        waiters, permits = self._waiters, self._permits.values()
+        limiters = [self._limiter, self._onlooker] if self._limiter else []
+        self.__init__()
+        for waiter in waiters:
             waiter.cancel()
-        await asyncio.gather(*self._waiters, return_exceptions=True)
-        for limiter in self._limiters.values():
+        await asyncio.gather(*waiters, return_exceptions=True)
+        for permit in permits:
+            if hasattr(permit, "release"):
+                await permit.release()
+        for limiter in limiters:
             await limiter.backend.aclose()
 
     async def advance(self, seconds):
         self._clock.advance(seconds)
 
-    async def play(self, prefix, step):
-        """Take one step of a history, and return all that a caller could see of it."""
+    # Taking turns
+
+    async def play(self, verb, with_limits=None, with_amounts=None, **arguments):
+        """Use a verb, on the limiter or on a tier of it, and return all that a caller could see."""
+        limiter = self._limiter
+        if with_limits is not None:
+            limiter = limiter.with_limits(build(*with_limits))
+        if with_amounts is not None:
+            limiter = limiter.with_amounts(with_amounts)
         try:
-            return await self._play(prefix, **step)
+            return await self._play(limiter, verb, **arguments)
         except RateLimitExceeded as error:
             return fields(error.decision)
         except CostTooLarge as error:
             return {"too_large": [error.cost, error.capacity, error.limit_name]}
 
-    async def _play(self, prefix, verb, key=None, cost=None, **details):
-        limiter = self._limiters[prefix]
+    async def _play(self, limiter, verb, call=None, **arguments):
+        """`call` is the test's own name for an `acquire`, and so for its permit."""
         match verb:
             case "try_acquire" | "peek":
-                return fields(await getattr(limiter, verb)(key, cost=cost))
+                return fields(await getattr(limiter, verb)(**arguments))
             case "together":
-                calls = (limiter.try_acquire(each, cost=cost) for each in details["keys"])
+                cost = arguments["cost"]
+                calls = (limiter.try_acquire(key, cost=cost) for key in arguments["keys"])
                 return [fields(decision) for decision in await asyncio.gather(*calls)]
-            case "tier":
-                tier = limiter.with_limits(build(*details["limits"]))
-                return fields(await tier.try_acquire(key, cost=cost))
             case "acquire":
-                permit = await limiter.acquire(key, cost=cost, max_wait=0)
-                self._permits[prefix, details["permit"]] = permit
-                return fields(permit)
-            case "settle":
-                await self._permits[prefix, details["permit"]].settle(cost)
-            case "charge" | "refund":
-                await getattr(limiter, verb)(key, cost=cost)
-            case "reset" | "unblock":
-                await getattr(limiter, verb)(key)
-            case "block":
-                await limiter.block(key, details["seconds"])
+                self._permits[call] = await limiter.acquire(**arguments, max_wait=0)
+                return fields(self._permits[call])
+            case "permit.settle":
+                return await self._permits[call].settle(**arguments)
+            case "permit.release":
+                return await self._permits[call].release()
+            case "permit.ticket":
+                return self._permits[call].ticket
+            case "usage":
+                usage = await limiter.usage(**arguments)
+                return {name: each.as_dict() for name, each in usage.items()}
+            case "charge" | "refund" | "settle" | "reset" | "block" | "unblock":
+                return await getattr(limiter, verb)(**arguments)
             case "update":
-                limiter.update(build(*details["limits"]))
+                return limiter.update(build(*arguments["limits"]))
             case _:
                 raise ValueError(f"there is no verb {verb!r}")
 
-    async def start_waiting(self, prefix, key, cost, tasks):
-        """Start tasks that call `acquire` again and again."""
+    # Waiting
+
+    async def start_waiter(self, key, cost):
+        """Start one `acquire` on the manual clock, and return once its claim is in the store."""
+        before = await self.look_on(key)
+        self._waiters.append(asyncio.create_task(self._acquire(key, cost)))
+        while await self.look_on(key) == before:
+            await asyncio.sleep(0.005)
+
+    async def start_callers(self, key, cost, tasks, hold=0):
+        """Start tasks that `acquire` again and again, and `hold` each permit for some seconds."""
 
         async def keep_acquiring():
             while not self._stopping:
-                asked_at = time.time()
-                await self._limiters[prefix].acquire(key, cost=cost)
-                self._admissions.append({"asked_at": asked_at, "served_at": time.time()})
+                await self._acquire(key, cost, hold)
 
         self._waiters += [asyncio.create_task(keep_acquiring()) for _ in range(tasks)]
+
+    async def _acquire(self, key, cost, hold=0):
+        asked_at = time.time()
+        async with self._limiter.throttle(key, cost=cost):
+            served_at = time.time()
+            await asyncio.sleep(hold)
+            times = {"asked_at": asked_at, "served_at": served_at, "done_at": time.time()}
+            self._admissions.append(times)
+
+    async def look_on(self, key):
+        """What another process of this version would be told of a call that costs 1."""
+        return fields(await self._onlooker.peek(key))
 
     async def served(self):
         """How many calls have been admitted. It raises the error of any that failed."""
@@ -132,56 +205,78 @@ class Application:
                 waiter.result()
         return len(self._admissions)
 
-    async def stop_waiting(self):
+    async def until_served(self, calls):
+        """A side that is shut out never gets there, and `serve` gives up on it."""
+        while await self.served() < calls:
+            await asyncio.sleep(0.02)
+
+    async def stop_callers(self):
         """Let the calls that are waiting finish, and return every admission."""
         self._stopping = True
         await asyncio.gather(*self._waiters)
         return self._admissions
 
-    async def pickles(self, source, absent_url):
-        """Results of every kind under these limits, each with its pickles and what it says."""
+    # Pickles
+
+    async def pickles(self, limiter_class, source, absent_url):
+        """Results of every kind under these limits, each described and pickled."""
+        make = functools.partial(getattr(distlimit_async, limiter_class), name="pickled")
         limits, backend = build(source), distlimit_async.MemoryBackend(clock=self._clock)
-        limiter = AsyncLimiter(limits, backend, name="pickled")
-        results = {
-            "allowed": await limiter.try_acquire("k"),
-            "permit": await limiter.acquire("k2"),
-        }
-        await limiter.charge("k", cost=dict.fromkeys(limiter.limits, 25))
-        await limiter.block("k2", 90)
-        for kind, key in ("denied", "k"), ("blocked", "k2"):
-            results[kind] = await limiter.try_acquire(key)
-            try:
-                await limiter.acquire(key, max_wait=0)
-            except RateLimitExceeded as error:
-                results[f"{kind} error"] = error
-        shadow = AsyncLimiter(limits, backend, name="pickled", shadow=True)
-        results["shadowed"] = await shadow.try_acquire("k")
-        async with RedisBackend(absent_url) as absent:
-            for policy in "allow", "deny":
-                degraded = AsyncLimiter(limits, absent, name="pickled", on_outage=policy)
-                results[f"degraded {policy}"] = await degraded.try_acquire("k")
-        return {
-            kind: {
-                "fields": fields(getattr(result, "decision", result)),
-                "text": str(result),
-                "pickles": [pickle.dumps(result, protocol).hex() for protocol in (2, 4, 5)],
-            }
+        limiter = make(limits, backend)
+        unlimited = limiter.with_amounts(dict.fromkeys(limiter.limits, math.inf))
+        suspended = limiter.with_amounts(dict.fromkeys(limiter.limits, 0))
+        shadow = make(limits, backend, shadow=True)
+        await outcome(limiter.block, "blocked", 90)
+        results = {}
+
+        async def ask(kind, limiter, key):
+            results[f"{kind} decision"] = await outcome(limiter.peek, key)
+            results[kind] = await outcome(limiter.acquire, key, max_wait=0)
+
+        whole = {name: strategy.capacity for name, strategy in limiter.limits.items()}
+        results["full"] = await outcome(limiter.acquire, "full", cost=whole)
+        await ask("allowed", limiter, "fresh")
+        await ask("denied", limiter, "full")
+        await ask("blocked", limiter, "blocked")
+        await ask("shadowed", shadow, "full")
+        await ask("unlimited", unlimited, "full")
+        await ask("unlimited but blocked", unlimited, "blocked")
+        await ask("suspended", suspended, "fresh")
+        async with distlimit_async.RedisBackend(absent_url) as absent:
+            await ask("degraded", make(limits, absent, on_outage="allow"), "fresh")
+            denying = make(limits, absent, on_outage="deny")
+            results["degraded denial"] = await outcome(denying.peek, "fresh")
+
+        pickled = {
+            kind: description(result)
+            | {"pickles": [pickle.dumps(result, protocol).hex() for protocol in (2, 4, 5)]}
             for kind, result in results.items()
         }
+        for result in results.values():
+            if isinstance(result, distlimit_async.Permit):
+                await outcome(result.release)
+        return pickled
 
-    async def unpickled_fields(self, data):
-        result = pickle.loads(bytes.fromhex(data))
-        return fields(getattr(result, "decision", result))
+    async def unpickle(self, data):
+        """Describe a pickled result, which can also be pickled again, as a task queue may do."""
+        loaded = pickle.loads(bytes.fromhex(data))
+        assert description(pickle.loads(pickle.dumps(loaded))) == description(loaded)
+        return description(loaded)
 
 
 async def serve():
     application = Application()
-    requests = asyncio.StreamReader()
+    requests = asyncio.StreamReader(limit=2**24)
     protocol = asyncio.StreamReaderProtocol(requests)
     await asyncio.get_running_loop().connect_read_pipe(lambda: protocol, sys.stdin)
     async for line in requests:
-        method, arguments = json.loads(line)
-        print(json.dumps(await getattr(application, method)(*arguments)), flush=True)
+        method, arguments, keywords = json.loads(line)
+        try:
+            async with asyncio.timeout(GIVE_UP_AFTER):
+                reply = await getattr(application, method)(*arguments, **keywords), None
+        except Exception:
+            reply = None, traceback.format_exc()
+        print(json.dumps(reply), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Whatever the release's pinned names and signatures allowed, today's code allows."""
+"""Whatever the releases' pinned names and signatures allowed, today's code allows."""
 
 import ast
 import inspect
@@ -8,9 +8,13 @@ from inspect import Parameter
 
 import pytest
 
+from tests.release.conftest import COMMITS
+
 LINE = re.compile(r"(?P<indent> *)(?P<is_async>async )?(?P<name>[\w.]+)(?P<signature>\(.*\))?")
 POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+# surface.txt says `async` only of methods.
+ASYNC_FUNCTIONS = {"distlimit_async.integrations.aiohttp.add_headers"}
 
 
 def pinned_parameters(signature):
@@ -59,9 +63,10 @@ def has_member(owner, name):
     return hasattr(owner, name) or any(name in inspect.get_annotations(each) for each in classes)
 
 
-def test_every_pinned_name_and_signature(release_tree):
+@pytest.mark.parametrize("version", COMMITS)
+def test_every_pinned_name_and_signature(tree_of, version):
     problems = []
-    for text in (release_tree / "tests/api/surface.txt").read_text("utf-8").splitlines():
+    for text in (tree_of(version) / "tests/api/surface.txt").read_text("utf-8").splitlines():
         line = LINE.fullmatch(text)
         if not line["indent"]:
             latest_name = line["name"]
@@ -75,7 +80,8 @@ def test_every_pinned_name_and_signature(release_tree):
         elif line["signature"]:
             function = getattr(owner, name)
             problems += [f"{path}: {problem}" for problem in breaks(line["signature"], function)]
-            if inspect.iscoroutinefunction(function) != bool(line["is_async"]):
+            was_async = bool(line["is_async"]) or path in ASYNC_FUNCTIONS
+            if inspect.iscoroutinefunction(function) != was_async:
                 problems.append(f"{path} has changed between def and async def")
     assert problems == []
 
@@ -83,8 +89,8 @@ def test_every_pinned_name_and_signature(release_tree):
 @pytest.mark.parametrize(
     "path",
     [
-        *(f"units.{name}" for name in ("CENTURY", "DAY", "MAX_USED", "SECOND", "WRAP")),
-        *("units.microseconds", "units.spell", "strategies.base.Strategy", "strategies.base.State"),
+        # The docs and examples show these to the writer of a strategy.
+        *(f"units.{name}" for name in ("CENTURY", "DAY", "MAX_USED", "microseconds", "spell")),
         "cli.main",  # The `distlimit` command that the release installed imports this.
     ],
 )

@@ -1,82 +1,67 @@
-"""What the release pickled, such as a job's result in a queue, loads today, and the reverse."""
+"""What the release pickled, such as an error in a task queue, loads today, and the reverse."""
 
+import math
 import pickle
 
 import pytest
 
-from distlimit_async import AsyncLimiter, Decision, MemoryBackend, RateLimitExceeded, RedisBackend
-from tests.release.application import STRATEGIES, build, fields
+from distlimit_async import AsyncLimiter, MemoryBackend, RedisBackend
+from tests.release.application import STRATEGIES, build, by_name
 
-EVERY_STRATEGY = "{" + ", ".join(f"{kind!r}: {source}" for kind, source in STRATEGIES.items()) + "}"
-# What each kind of result must say, which shows that the release really made that kind.
+EVERY_STRATEGY = by_name(STRATEGIES | {"slots": "Concurrency(limit)"})
+# What a result of each kind must say, which shows that the writer really made that kind.
 KINDS = {
-    "allowed": {"allowed": True},
-    "permit": {"allowed": True},
+    "allowed": {"allowed": True, "shadowed": False},
     "denied": {"allowed": False, "blocked": False},
-    "denied error": {"allowed": False, "blocked": False},
-    "blocked": {"blocked": True},
-    "blocked error": {"blocked": True},
+    "blocked": {"allowed": False, "blocked": True},
     "shadowed": {"allowed": True, "shadowed": True},
-    "degraded allow": {"allowed": True, "degraded": True},
-    "degraded deny": {"allowed": False, "degraded": True},
+    "unlimited": {"allowed": True, "capacity": 10**12},
+    "unlimited but blocked": {"allowed": False, "blocked": True, "capacity": 10**12},
+    "suspended": {"allowed": False, "retry_after": math.inf},
+    "degraded": {"allowed": True, "degraded": True},
 }
 
 
 @pytest.fixture
-def pickles(release, tmp_path):
-    return lambda source: release.pickles(source, f"unix://{tmp_path}/absent")
+def absent_url(tmp_path):
+    return f"unix://{tmp_path}/absent"
 
 
-def strategies_of(decision):
-    return {name: status.strategy for name, status in decision.limits.items()}
+@pytest.mark.parametrize("limiter_class", ["AsyncLimiter", "Limiter"])
+@pytest.mark.parametrize(
+    "source", ["'10/minute'", "Concurrency(2)", EVERY_STRATEGY], ids=["rate", "slots", "several"]
+)
+def test_every_result_loads_and_says_the_same(sides, absent_url, limiter_class, source):
+    writer, reader = sides
+    written = writer.pickles(limiter_class, source, absent_url)
+    for kind, figures in KINDS.items():
+        of_peek, of_acquire = written[f"{kind} decision"]["says"], written[kind]["says"]
+        assert of_peek.items() >= figures.items(), kind
+        assert of_acquire.items() >= figures.items(), kind
+        assert bool(of_acquire["error"]) is not figures["allowed"], kind
 
-
-async def test_every_result_loads_with_its_fields(pickles):
-    for source in *STRATEGIES.values(), "'10/minute; 20/hour'", EVERY_STRATEGY:
-        results = await pickles(source)
-        assert set(results) == set(KINDS)
-        for kind, result in results.items():
-            assert result["fields"].items() >= KINDS[kind].items()
-            for data in result["pickles"]:
-                loaded = pickle.loads(bytes.fromhex(data))
-                decision = loaded  # The release pickles a Permit as its Decision.
-                if kind.endswith("error"):
-                    assert isinstance(loaded, RateLimitExceeded)
-                    assert loaded.retry_after == result["fields"]["retry_after"]
-                    assert str(loaded) == result["text"]
-                    decision = loaded.decision
-                assert isinstance(decision, Decision)
-                assert fields(decision) == result["fields"], (source, kind)
-                assert bool(decision) is decision.allowed
-                assert strategies_of(decision) == AsyncLimiter(build(source)).limits
-                again = pickle.loads(pickle.dumps(decision))
-                assert (again, hash(again), repr(again)) == (
-                    decision,
-                    hash(decision),
-                    repr(decision),
-                )
-
-
-async def test_the_release_loads_todays_results(release, today, tmp_path):
-    results = await today.pickles(EVERY_STRATEGY, f"unix://{tmp_path}/absent")
-    assert set(results) == set(KINDS)
-    for result in results.values():
+    readers_own = reader.pickles(limiter_class, source, absent_url)
+    for kind, result in written.items():
         for data in result["pickles"]:
-            assert await release.unpickled_fields(data) == result["fields"]
+            loaded = reader.unpickle(data)
+            assert loaded["says"] == result["says"], kind
+            assert loaded["strategies"] == readers_own[kind]["strategies"], kind
 
 
-@pytest.mark.parametrize("store", ["memory", "redis"])
-async def test_a_loaded_strategy_limits_like_a_new_one(pickles, clock, request, store):
-    data = (await pickles(EVERY_STRATEGY))["denied"]["pickles"][-1]
-    loaded = strategies_of(pickle.loads(bytes.fromhex(data)))
-    if store == "redis":
+@pytest.mark.parametrize("kept_in", ["memory", "redis"])
+async def test_a_loaded_strategy_limits_like_a_new_one(
+    release, absent_url, clock, request, kept_in
+):
+    written = release.pickles("AsyncLimiter", by_name(STRATEGIES), absent_url)
+    loaded = pickle.loads(bytes.fromhex(written["denied decision"]["pickles"][-1])).limits
+    if kept_in == "redis":
         backend = RedisBackend(request.getfixturevalue("redis_url"), clock=clock, timeout=60)
     else:
         backend = MemoryBackend(clock=clock)
     async with backend:
         for kind, source in STRATEGIES.items():
-            assert repr(loaded[kind]) == repr(build(source))
-            old = AsyncLimiter(loaded[kind], backend, name=kind)
+            assert loaded[kind].strategy == build(source)
+            old = AsyncLimiter(loaded[kind].strategy, backend, name=kind)
             new = AsyncLimiter(build(source), backend, name=kind)
             for cost in 4, 6, 10, 1, 10, 3:
                 decision = await old.try_acquire("old", cost=cost)

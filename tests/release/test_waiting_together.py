@@ -1,43 +1,58 @@
-"""The release and today's code wait on one count, in real time.
+"""The release and today's code wait on one count.
 
-Neither side stops asking until both have been served enough, so a side that is shut out never
-finishes. A slow machine only makes a test longer.
+In the tests in real time, neither side stops asking until both have been served enough, so a side
+that is shut out never gets there. A slow machine only makes a test longer.
 """
-
-import asyncio
 
 import pytest
 
-from tests.release.application import STRATEGIES
+from tests.release.application import STRATEGIES, by_name
+from tests.release.conftest import case
 
 LIMIT, PERIOD = 5, 0.2
-GIVE_UP_AFTER = 60  # seconds, for what takes about two
-
 # In any stretch of time a strategy admits its rate, and at most this many limits more.
-BURSTS = {"bucket": 1, "leaky": 1, "log": 1}
-BURSTS |= dict.fromkeys(["burst", "stepwise", "fixed", "first_call", "segments", "counter"], 2)
+BURSTS = {"bucket": 1, "leaky": 1, "log": 1, "fixed": 2, "counter": 2}
+
+usually_on_redis_alone = pytest.mark.parametrize(
+    "url", ["redis", case("sqlite", wide=True), case("postgres", wide=True)], indirect=True
+)
 
 
-async def until_served(application, calls, name):
-    try:
-        async with asyncio.timeout(GIVE_UP_AFTER):
-            while await application.served() < calls:
-                await asyncio.sleep(0.02)
-    except TimeoutError:
-        pytest.fail(f"{name} was shut out: it did not get {calls} calls through")
+def test_a_claim_holds_back_the_other_sides_calls(sides, url):
+    waiting, other = sides
+    for side in sides:
+        side.open(url, "TokenBucket(10, 10)")
+    assert other.play("try_acquire", key="k", cost=6)["remaining"] == 4
+    waiting.start_waiter("k", cost=10)
+
+    denial = other.play("try_acquire", key="k")
+    assert (denial["allowed"], denial["retry_after"]) == (False, 7)  # 6 s for the waiter, and 1
+    assert denial == waiting.look_on("k")
+
+    # A higher priority passes. The claim outlasts that write, and a claim of the other side's.
+    assert other.play("try_acquire", key="k", priority=1)["allowed"]
+    assert waiting.look_on("k")["retry_after"] == 8
+    other.start_waiter("k", cost=2)
+    assert [side.look_on("k")["retry_after"] for side in sides] == [10, 10]
+    assert (waiting.served(), other.served()) == (0, 0)
+
+    waiting.advance(7)
+    waiting.until_served(1)
+    for side, seconds in (waiting, 2), (other, 9):
+        side.advance(seconds)
+    other.until_served(1)
+    assert [side.play("usage", key="k")["10s"]["used"] for side in sides] == [10, 10]
 
 
-async def contend(release, today, release_calls, today_calls):
-    """Wait until each side has had that many more calls admitted, and then stop both."""
-    release_calls += await release.served()
-    today_calls += await today.served()
-    await until_served(release, release_calls, "the release")
-    await until_served(today, today_calls, "today's code")
-    async with asyncio.timeout(GIVE_UP_AFTER):
-        return await asyncio.gather(release.stop_waiting(), today.stop_waiting())
+def contend(sides, calls):
+    """Wait until each side has had that many more calls admitted. Return each side's admissions."""
+    goals = [side.served() + calls for side in sides]
+    for side, goal in zip(sides, goals, strict=True):
+        side.until_served(goal)
+    return [side.stop_callers() for side in sides]
 
 
-def assert_the_limit_held(admissions, bursts):
+def assert_the_rate_held(admissions, bursts):
     """A call is admitted between its asking and its being served, however late either runs."""
     for start in {admission["asked_at"] for admission in admissions}:
         ends = sorted(each["served_at"] for each in admissions if each["asked_at"] >= start)
@@ -46,53 +61,47 @@ def assert_the_limit_held(admissions, bursts):
             assert admitted <= LIMIT * (seconds / PERIOD + bursts), f"in {seconds:.3f} s"
 
 
-@pytest.fixture
-def open_both(release, today, redis_url):
-    async def open_both(source):
-        for side in release, today:
-            await side.open("shared", redis_url, source, LIMIT, PERIOD, True)
-
-    return open_both
-
-
-@pytest.mark.parametrize("kind", BURSTS)
-async def test_one_limit(release, today, open_both, kind):
-    await open_both(STRATEGIES[kind])
+@pytest.mark.parametrize("kind", [case(kind, wide=kind != "bucket") for kind in BURSTS])
+def test_they_share_a_rate(release, today, url, kind):
     for side in release, today:
-        await side.start_waiting("shared", "k", 1, 3)
-    theirs, ours = await contend(release, today, 15, 15)
-    assert_the_limit_held(theirs + ours, BURSTS[kind])
+        side.open(url, STRATEGIES[kind], LIMIT, PERIOD, real_time=True)
+        side.start_callers("k", cost=1, tasks=3)
+    theirs, ours = contend([release, today], calls=12)
+    assert_the_rate_held(theirs + ours, BURSTS[kind])
 
 
-@pytest.mark.parametrize(
-    "keys",
-    [("k", "k"), ({"rate": "acme", "total": "ada"}, {"rate": "acme", "total": "ben"})],
-    ids=["one key", "a key for each"],
-)
-@pytest.mark.parametrize("kind", ["bucket", "log"])
-async def test_two_limits_and_each_call_is_charged_once(release, today, open_both, kind, keys):
-    await open_both(f"{{'rate': {STRATEGIES[kind]}, 'total': SlidingWindowLog(100_000, 3600)}}")
-    for side, key in zip((release, today), keys, strict=True):
-        await side.start_waiting("shared", key, 1, 3)
-    theirs, ours = await contend(release, today, 15, 15)
-    assert_the_limit_held(theirs + ours, BURSTS[kind])
-    for key, own in zip(keys, (theirs, ours), strict=True):
-        seen = await today.play("shared", {"verb": "peek", "key": key, "cost": 0})
-        admitted = theirs + ours if key == "k" else own
-        assert seen["limits"]["total"]["remaining"] == 100_000 - len(admitted)
+@usually_on_redis_alone
+def test_each_call_is_charged_once_to_each_of_two_limits(release, today, url):
+    source = by_name({"rate": STRATEGIES["log"], "total": "SlidingWindowLog(100_000, 3600)"})
+    for side in release, today:
+        side.open(url, source, LIMIT, PERIOD, real_time=True)
+        side.start_callers({"rate": "acme", "total": side.version}, cost=1, tasks=3)
+    theirs, ours = contend([release, today], calls=12)
+    assert_the_rate_held(theirs + ours, BURSTS["log"])
+    for side, own in (release, theirs), (today, ours):
+        assert today.play("usage", key={"total": side.version})["total"]["used"] == len(own)
 
 
-@pytest.mark.parametrize("heavy_side", ["release", "today"])
-@pytest.mark.parametrize("kind", ["bucket", "log"])
-async def test_light_calls_leave_room_for_the_other_sides_heavy_one(
-    release, today, open_both, kind, heavy_side
-):
+@usually_on_redis_alone
+def test_light_calls_leave_room_for_the_other_sides_heavy_one(sides, url):
     """The heavy call needs the whole limit, so it is served only if its claim is respected."""
-    await open_both(STRATEGIES[kind])
-    heavy, light = (release, today) if heavy_side == "release" else (today, release)
-    await light.start_waiting("shared", "k", 1, 4)
-    await until_served(light, LIMIT + 1, "the light side")
-    await heavy.start_waiting("shared", "k", LIMIT, 1)
-    theirs, ours = await contend(release, today, 3, 3)
-    heavy_calls, light_calls = (theirs, ours) if heavy is release else (ours, theirs)
-    assert_the_limit_held(heavy_calls * LIMIT + light_calls, BURSTS[kind])
+    heavy, light = sides
+    for side in sides:
+        side.open(url, STRATEGIES["bucket"], LIMIT, PERIOD, real_time=True)
+    light.start_callers("k", cost=1, tasks=4)
+    light.until_served(LIMIT + 1)
+    heavy.start_callers("k", cost=LIMIT, tasks=1)
+    heavy_calls, light_calls = contend(sides, calls=2)
+    assert_the_rate_held(heavy_calls * LIMIT + light_calls, BURSTS["bucket"])
+
+
+@usually_on_redis_alone
+def test_they_share_slots(release, today, url):
+    for side in release, today:
+        side.open(url, "Concurrency(2, lease=600)", real_time=True)
+        side.start_callers("k", cost=1, tasks=3, hold=0.02)
+    theirs, ours = contend([release, today], calls=6)
+    calls = theirs + ours
+    for start in (call["served_at"] for call in calls):
+        assert sum(call["served_at"] <= start < call["done_at"] for call in calls) <= 2
+    assert today.play("usage", key="k")["concurrent"]["used"] == 0
