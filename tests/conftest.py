@@ -1,6 +1,7 @@
 """Fixtures for every test: a real server, a manual clock, and each kind of backend."""
 
 import functools
+import gc
 import os
 from contextlib import ExitStack
 
@@ -13,21 +14,15 @@ from distlimit_async.testing import ManualClock
 from tests.support.blocking import awaited
 from tests.support.hosts import HOSTS
 from tests.support.postgres import PgBouncer, Postgres
-from tests.support.servers import NoServer, NotInstalled, Server, find_server
+from tests.support.servers import Cluster, NoServer, NotInstalled, Server, find_server
 from tests.support.stores import SQL, backend_on
 
 pytest.register_assert_rewrite("tests.support.timeline")
 from tests.support import timeline  # noqa: E402
 
+pytest_plugins = ["tests.selection"]
+
 START = timeline.START
-# The folders that test both limiters.
-BEHAVIOUR_SUITE = {"limiter", "strategies", "observing", "billing"}
-# The folders whose tests run on each SQL store when no --store is given.
-USUAL_PART = {
-    "sqlite": ("backends", "cli", "limiter", "billing", "observing", "strategies"),
-    "postgres": ("backends", "cli", "limiter"),
-    "pgbouncer": ("backends",),
-}
 
 _unhurried = settings(deadline=None, database=None, suppress_health_check=list(HealthCheck))
 settings.register_profile(
@@ -37,33 +32,18 @@ settings.register_profile("deep", _unhurried, derandomize=False, max_examples=10
 settings.load_profile("quick")
 
 
-def pytest_addoption(parser):
-    parser.addoption(
-        "--store",
-        action="append",
-        choices=[*SQL, *HOSTS],
-        help="run only the behaviour suite, all of it, on this store or host of Redis",
-    )
-    parser.addoption("--wide", action="store_true", help="also run the tests that are marked wide")
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Modules and tests last for the whole run, so the garbage collector need never visit them.
 
-
-def pytest_collection_modifyitems(config, items):
-    """With --store, only what runs on those stores. Otherwise, what is worth its time."""
-    chosen = config.getoption("store")
-
-    def is_wanted(item):
-        if item.get_closest_marker("wide") and not config.getoption("wide"):
-            return False
-        params = item.callspec.params if hasattr(item, "callspec") else {}
-        store, is_blocking = params.get("store"), params.get("driver") == "blocking"
-        if chosen:
-            return store in chosen
-        if store in SQL:
-            return not is_blocking and item.path.parent.name in USUAL_PART[store]
-        # fakeredis is slow, and says nothing more about the blocking limiter than Redis does.
-        return store not in HOSTS and not (is_blocking and store == "fakeredis")
-
-    items[:] = filter(is_wanted, items)
+    Each full collection would otherwise stop a test for a third of a second.
+    """
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_configure(config):
@@ -72,12 +52,6 @@ def pytest_configure(config):
         os.environ["DISTLIMIT_TEST_SERVER"] = server
     elif os.environ.get("CI"):
         raise pytest.UsageError(f"CI needs a real server, but {NoServer()}")
-
-
-def pytest_generate_tests(metafunc):
-    if "make" in metafunc.fixturenames and metafunc.definition.path.parent.name in BEHAVIOUR_SUITE:
-        async_only = metafunc.definition.get_closest_marker("async_only")
-        metafunc.parametrize("driver", ["async"] if async_only else ["async", "blocking"])
 
 
 def pytest_report_header():
@@ -116,6 +90,22 @@ def server():
 def redis_url(server):
     server.cli("FLUSHALL")
     return server.url
+
+
+@pytest.fixture(scope="session")
+def running_cluster():
+    with Cluster() as cluster:
+        for server in cluster.servers:  # A busy machine must not make a node pass for dead.
+            server.cli("CONFIG", "SET", "cluster-node-timeout", 60_000)
+        yield cluster
+
+
+@pytest.fixture
+def cluster(running_cluster):
+    """Three emptied primaries, which the tests of one process share. They may move its slots."""
+    for server in running_cluster.servers:
+        server.cli("FLUSHALL")
+    return running_cluster
 
 
 @pytest.fixture

@@ -1,27 +1,8 @@
-from pathlib import Path
-
 import pytest
 
 from distlimit_async.testing import ManualClock
-from tests.support.stores import SQL
-from tests.support.timeline import START, STRATEGIES
+from tests.support.timeline import START
 from tests.waiting.crowd import Crowd
-
-
-def pytest_collection_modifyitems(config, items):
-    """In process a scenario runs in every form. On a store, which is slower, it runs in fewer."""
-    spared = {item for item in items if Path(__file__).parent == item.path.parent and _spared(item)}
-    config.hook.pytest_deselected(items=list(spared))
-    items[:] = [item for item in items if item not in spared]
-
-
-def _spared(item):
-    form = item.callspec.params if hasattr(item, "callspec") else {}
-    if form.get("store") not in ("redis", *SQL) or form.get("kind") not in STRATEGIES:
-        return False
-    if form.get("process") == "one process" or form.get("contender") == "tier":
-        return form["kind"] != "log"
-    return form["kind"] in ("stepwise", "first_call", "segments")  # variants of other kinds
 
 
 @pytest.fixture

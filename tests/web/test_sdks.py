@@ -1,8 +1,8 @@
 """The real anthropic SDK on top of the transport, and clients with proxies and mounts."""
 
+import importlib
 import json
 
-import anthropic
 import httpx
 import httpx2
 import pytest
@@ -24,12 +24,18 @@ def real_cost(response):
 
 
 @pytest.fixture
+def anthropic():
+    """It takes a second to import, which only the process that runs these tests should pay."""
+    return importlib.import_module("anthropic")
+
+
+@pytest.fixture
 def limiter(limited):
     return limited({"input": "80000/minute", "output": "16000/minute"}, max_wait=0)
 
 
 @pytest.fixture
-async def claude(limiter, provider):
+async def claude(anthropic, limiter, provider):
     transport = RateLimitedTransport(
         limiter,
         httpx2.AsyncHTTPTransport(verify=NO_CERTIFICATES),
@@ -76,7 +82,9 @@ async def test_an_anthropic_stream_is_settled_when_it_ends(claude, limiter, prov
     assert await remaining(limiter) == [79_988, 15_300]
 
 
-async def test_an_overloaded_anthropic_pauses_and_our_error_is_the_cause(claude, provider):
+async def test_an_overloaded_anthropic_pauses_and_our_error_is_the_cause(
+    anthropic, claude, provider
+):
     provider.answer((529, JSON | {"retry-after": "30"}, b"{}"))
     with pytest.raises(anthropic.APIStatusError):
         await claude.messages.create(**ASK)
