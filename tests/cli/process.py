@@ -11,6 +11,7 @@ import sys
 import termios
 from contextlib import contextmanager, suppress
 
+from tests.cli import launcher
 from tests.support.servers import wait_until
 
 COMMAND = [sys.executable, "-m", "distlimit_async"]
@@ -28,9 +29,8 @@ class Cli:
     def __init__(self, url=None, cwd=None):
         self.settings = {"env": environment(url), "cwd": cwd, "encoding": "utf-8"}
 
-    def __call__(self, *args, **settings):
-        settings = {"capture_output": True, "timeout": 60, **self.settings, **settings}
-        return subprocess.run([*COMMAND, *args], **settings)
+    def __call__(self, *args, input=""):
+        return launcher.run(args, input, self.settings["env"], self.settings["cwd"] or os.getcwd())
 
     def ok(self, *args):
         result = self(*args)
