@@ -41,7 +41,7 @@ SEVERAL_ROWS = ["log", "three named", "four named", "with slots"]
 USUAL = {
     "redis": ["log", "three named", "four named", "with slots"],
     "sqlite": ["bucket", "three named", "with slots"],
-    "postgres": ["with slots"],
+    "postgres": ["log", "with slots"],
 }
 CASES = [
     case(store, name, wide=name not in USUAL[store])
