@@ -1,12 +1,13 @@
 """The chaos script's own load, on a limiter with a planted fault. CI runs the script whole."""
 
+import asyncio
 import itertools
 
 import pytest
 
 from distlimit_async import AsyncLimiter, Concurrency
-from scripts.chaos.load import KINDS, SLOTS_KEY, Report
-from scripts.chaos.processes import loaded
+from scripts.chaos.load import BULK_CALLS, KINDS, SLOTS_KEY, Report
+from scripts.chaos.processes import BULK_TASKS, loaded
 from scripts.chaos.tally import LONG_RUN, Tally
 from tests.support.servers import wait_until
 
@@ -18,21 +19,33 @@ _serials = itertools.count()
 _kept_permits = []
 
 
-class ResendsOneCallInAThousand(AsyncLimiter):
+class Sound(AsyncLimiter):
+    """Slows the calls in bulk once it has had a round of them, or they would take two cores."""
+
+    calls = 0
+
+    async def try_acquire(self, key):
+        self.calls += 1
+        if self.calls > BULK_CALLS * BULK_TASKS:
+            await asyncio.sleep(0.1)
+        return await super().try_acquire(key)
+
+
+class ResendsOneCallInAThousand(Sound):
     async def try_acquire(self, key):
         if str(key).startswith("bulk") and next(_serials) % 1000 == 0:
             await super().try_acquire(key)
         return await super().try_acquire(key)
 
 
-class ChargesDeniedCalls(AsyncLimiter):
+class ChargesDeniedCalls(Sound):
     async def try_acquire(self, key):
         if not (decision := await super().try_acquire(key)) and isinstance(key, dict):
             await self.charge({"meter": key["meter"]}, cost={"meter": 1})
         return decision
 
 
-class ChargesForEachSettlementOfATicket(AsyncLimiter):
+class ChargesForEachSettlementOfATicket(Sound):
     async def acquire(self, key, **options):
         permit = await super().acquire(key, **options)
         self.key = key
@@ -44,24 +57,24 @@ class ChargesForEachSettlementOfATicket(AsyncLimiter):
         return await super().settle(ticket, cost)
 
 
-class AdmitsWithoutCharging(AsyncLimiter):
+class AdmitsWithoutCharging(Sound):
     async def try_acquire(self, key):
         return await self.peek(key)
 
 
-class LetsWaitersPass(AsyncLimiter):
+class LetsWaitersPass(Sound):
     async def acquire(self, key, **options):
         if isinstance(key, dict):
             key = key | {"rate": f"{key['rate']}:{id(self)}"}
         return await super().acquire(key, **options)
 
 
-class GivesEachJobItsOwnSlots(AsyncLimiter):
+class GivesEachJobItsOwnSlots(Sound):
     async def acquire(self, key, **options):
         return await super().acquire(f"{key}:{id(self)}" if key == SLOTS_KEY else key, **options)
 
 
-class NeverReleases(AsyncLimiter):
+class NeverReleases(Sound):
     async def acquire(self, key, **options):
         permit = await super().acquire(key, **options)
         if not any(isinstance(each, Concurrency) for each in self.limits.values()):
@@ -84,20 +97,29 @@ def violations_of(make, url):
     return {line.split(": ")[1] for line in lines}
 
 
+@pytest.mark.wide  # Each planted fault must be all that is reported, which shows this too.
 def test_a_sound_limiter_is_reported_clean(redis_url):
-    assert violations_of(AsyncLimiter, redis_url) == set()
+    assert violations_of(Sound, redis_url) == set()
 
 
 @pytest.mark.parametrize(
     ("make", "expected"),
     [
         (ResendsOneCallInAThousand, {"charged twice"}),
-        (ChargesDeniedCalls, {"charged twice"}),
-        (ChargesForEachSettlementOfATicket, {"charged twice"}),
-        (AdmitsWithoutCharging, {"admitted beyond a limit", "lost with no failover"}),
-        (LetsWaitersPass, {"admitted beyond a limit"}),
-        (GivesEachJobItsOwnSlots, {"jobs beyond the slots"}),
-        (NeverReleases, {"slots leaked", "slots not freed by their release"}),
+        pytest.param(ChargesDeniedCalls, {"charged twice"}, marks=pytest.mark.wide),
+        pytest.param(ChargesForEachSettlementOfATicket, {"charged twice"}, marks=pytest.mark.wide),
+        pytest.param(
+            AdmitsWithoutCharging,
+            {"admitted beyond a limit", "lost with no failover"},
+            marks=pytest.mark.wide,
+        ),
+        pytest.param(LetsWaitersPass, {"admitted beyond a limit"}, marks=pytest.mark.wide),
+        pytest.param(GivesEachJobItsOwnSlots, {"jobs beyond the slots"}, marks=pytest.mark.wide),
+        pytest.param(
+            NeverReleases,
+            {"slots leaked", "slots not freed by their release"},
+            marks=pytest.mark.wide,
+        ),
     ],
 )
 def test_a_planted_fault_is_reported(make, expected, redis_url):
