@@ -11,8 +11,9 @@ from distlimit_async import AsyncLimiter, BackendMisconfigured, BackendUnavailab
 from distlimit_async.backends.sql.postgres_sql import Statements, lock_of
 from tests.support.postgres import Postgres
 from tests.support.proxy import Proxy
-from tests.support.servers import wait_until
+from tests.support.servers import until, wait_until
 from tests.support.timeline import admitted
+from tests.waiting.crowd import Crowd
 
 
 @pytest.fixture
@@ -170,7 +171,7 @@ async def test_a_blocked_event_loop_holds_no_lock(postgres, postgres_url, limite
     for _ in range(3):
         await asyncio.sleep(0)
     wait_until(lambda: postgres.sql("SELECT id FROM distlimit WHERE id <> 'version'"), "the commit")
-    assert await call
+    assert (await call).remaining == 4
 
 
 async def test_it_recovers_from_a_restart(limiter_on):
@@ -192,11 +193,13 @@ async def test_another_process_is_woken_by_a_notification(postgres_url, limiter_
     """The clock stands still, so the waiter never polls."""
     here, there = (limiter_on(postgres_url, "1/hour", clock=clock) for _ in range(2))
     await there.try_acquire("k")
-    waiter = asyncio.create_task(here.acquire("k"))
-    while not here.backend.claimants:
-        await asyncio.sleep(0.01)
+    crowd = Crowd(here.backend)
+    await crowd.join("a", here)
+    assert (here.waiters, crowd.served) == (1, {})
     await there.refund("k", cost=1)
-    assert await asyncio.wait_for(waiter, 30)
+    await until(crowd.tasks["a"].done)
+    assert crowd.served == {"a": 0}
+    assert not await there.peek("k")
 
 
 async def test_the_time_is_the_servers(postgres_url, limiter_on, postgres, monkeypatch):

@@ -28,7 +28,7 @@ from tests.properties.histories import (
     randoms,
 )
 from tests.support.proxy import Proxy
-from tests.support.servers import Cluster, Server
+from tests.support.servers import Server
 
 QUOTA = CalendarWindow(1000, "year")
 LLM = {"requests": "10/minute", "tokens": QUOTA}
@@ -219,16 +219,15 @@ async def test_what_an_outage_let_through_stays_uncharged(clock):
                 assert await used(limiter) == charged
 
 
-async def test_a_repeat_finishes_what_only_some_nodes_of_a_cluster_stored():
+async def test_a_repeat_finishes_what_only_some_nodes_of_a_cluster_stored(cluster):
     limits = dict.fromkeys("abcdef", QUOTA)
     keys = {name: name for name in limits}
-    with Cluster() as cluster:
-        async with RedisBackend(cluster.url, timeout=30) as backend:
-            limiter = AsyncLimiter(limits, backend, name="test")
-            ticket = (await limiter.acquire(keys)).ticket
-            with cluster.servers[0].refusing_writes():
-                assert not await limiter.settle(ticket, dict.fromkeys(limits, 40))
-            assert any(server.cli("KEYS", "*:ticket:*") for server in cluster.servers)
-            while not await limiter.settle(ticket, dict.fromkeys(limits, 40)):
-                await asyncio.sleep(0.05)
-            assert [usage.used for usage in (await limiter.usage(keys)).values()] == [40] * 6
+    async with RedisBackend(cluster.url, timeout=30) as backend:
+        limiter = AsyncLimiter(limits, backend, name="test")
+        ticket = (await limiter.acquire(keys)).ticket
+        with cluster.servers[0].refusing_writes():
+            assert not await limiter.settle(ticket, dict.fromkeys(limits, 40))
+        assert any(server.cli("KEYS", "*:ticket:*") for server in cluster.servers)
+        while not await limiter.settle(ticket, dict.fromkeys(limits, 40)):
+            await asyncio.sleep(0.05)
+        assert [usage.used for usage in (await limiter.usage(keys)).values()] == [40] * 6

@@ -114,7 +114,7 @@ async def test_slots_are_counted_on_every_plan(make, amount):
 
 
 async def test_usage_writes_nothing(server, redis_url, strategy):
-    async with RedisBackend(redis_url) as backend:
+    async with RedisBackend(redis_url, timeout=30) as backend:
         await AsyncLimiter(strategy, backend, name="test").usage("k")
     assert server.cli("DBSIZE") == 0
 

@@ -20,7 +20,7 @@ from distlimit_async import (
 )
 from distlimit_async.events import OutageStarted
 from distlimit_async.testing import isolated
-from tests.support.servers import Cluster, Server, wait_until
+from tests.support.servers import Server, wait_until
 
 
 @pytest.mark.parametrize(("twin", "original"), [(Limiter, AsyncLimiter), (BlockingPermit, Permit)])
@@ -168,8 +168,8 @@ def test_an_outage_observer_that_would_deadlock_gets_an_error(dead_url):
     wait_until(lambda: errors, "the observer")
 
 
-def test_a_call_may_span_the_shards_of_a_cluster():
-    with Cluster() as cluster, RedisBackend(cluster.url, timeout=30) as backend:
+def test_a_call_may_span_the_shards_of_a_cluster(cluster):
+    with RedisBackend(cluster.url, timeout=30) as backend:
         limiter = Limiter({"user": "5/hour", "org": "3/hour"}, backend, name="test")
         key = {"user": "ann", "org": "acme"}
         limiter.acquire(key).settle({"user": 3, "org": 3})

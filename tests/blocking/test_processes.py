@@ -123,41 +123,53 @@ def test_ctrl_c_ends_a_wait_and_charges_nothing(redis_url, shared):
     assert run(program, *[redis_url] * shared) == ["0", "True"]
 
 
-@posix
-def test_ctrl_c_during_a_round_trip_undoes_the_call(server, redis_url):
+def interrupted_in_a_round_trip(redis_url, ending):
+    """A program that gets Ctrl-C once its call is charged. Its `direct` passes by any proxy."""
     program = f"""
         direct = Limiter("100/hour", RedisBackend({redis_url!r}, timeout=30), name="test")
+        direct.peek()  # so that the server has the script
         ctrl_c(when=lambda: direct.peek().remaining == 40)
         try:
             limiter.acquire(cost=60)
         except KeyboardInterrupt:
-            print("interrupted")
-        while direct.peek().remaining != 100:
-            time.sleep(0.01)
+            print("interrupted", direct.peek().remaining)
     """
-    with Proxy(server.port) as proxy:
-        proxy.delay_reply(1.5)
-        assert run(program, proxy.url) == ["interrupted"]
+    return textwrap.dedent(program) + textwrap.dedent(ending)
 
 
 @posix
-def test_an_exit_waits_for_an_undo_but_not_on_a_silent_server(server, redis_url):
-    program = """
-        from distlimit_async.backends.background import background
-        signal.signal(signal.SIGALRM, lambda *_: sys.exit())
-        limiter.peek("so that it is connected")
-        {}
-        signal.setitimer(signal.ITIMER_REAL, 0.1)
-        limiter.try_acquire(cost=60)
-        print("not interrupted")
+def test_ctrl_c_during_a_round_trip_undoes_the_call(server, redis_url):
+    ending = """
+        direct.acquire("go on")
+        while direct.peek().remaining == 40:
+            time.sleep(0.01)
+        print(direct.peek().remaining)
     """
-    with Proxy(server.port, delay=0.4) as proxy:
-        assert run(program.format("atexit.register(background.finish, 30)"), proxy.url) == []
-    assert remaining(redis_url) == 100
     with Proxy(server.port) as proxy:
-        proxy.drop_reply(to=b"silent", close=False)
-        program = program.replace("cost=60", "'silent'").format("")
-        assert run(program, proxy.url) == []
+        proxy.hold_reply(until=lambda: server.cli("KEYS", "*go on*"))
+        words = run(interrupted_in_a_round_trip(redis_url, ending), proxy.url)
+    assert words == ["interrupted", "40", "100"]
+
+
+@posix
+def test_an_exit_waits_for_an_undo(server, redis_url):
+    ending = """
+        from distlimit_async.backends.background import background
+        atexit.register(background.finish, 30)  # longer than it would, for a busy machine
+        atexit.register(direct.acquire, "exiting")
+    """
+    with Proxy(server.port, delay=0.05) as proxy:
+        proxy.hold_reply(until=lambda: server.cli("KEYS", "*exiting*"))
+        words = run(interrupted_in_a_round_trip(redis_url, ending), proxy.url)
+    assert (words, remaining(redis_url)) == (["interrupted", "40"], 100)
+
+
+@posix
+def test_an_exit_does_not_wait_on_a_silent_server(server, redis_url):
+    with Proxy(server.port) as proxy:
+        proxy.drop_reply(close=False)
+        words = run(interrupted_in_a_round_trip(redis_url, ending=""), proxy.url)
+    assert (words, remaining(redis_url)) == (["interrupted", "40"], 40)
 
 
 @pytest.mark.parametrize("shared", [False, True])
@@ -185,16 +197,29 @@ def test_greenlets_wait_in_order_and_see_no_event_loop(redis_url, shared):
 @either_way
 def test_a_forked_child_neither_renews_nor_releases_its_parents_slot(redis_url, first):
     program = """
-        slots = Limiter(Concurrency(2, lease=1), backend, name="slots")
-        with slots as permit:
+        from distlimit_async.testing import ManualClock
+        clock = ManualClock()
+        backend = RedisBackend(sys.argv[1], clock=clock, timeout=300)
+        slots = Limiter(Concurrency(1, lease=30), backend, name="slots")
+
+        def lease_left(key):
+            return round(slots.peek(key).reset_after)
+
+        def renewed(key):
+            clock.advance(10)
+            while lease_left(key) < 30:
+                time.sleep(0.01)
+
+        with slots.throttle("parent") as permit:
             if not (child := os.fork()):
                 permit.release()
-                own = slots.acquire()
-                time.sleep(1.2)
-                print(permit.lost, own.lost, slots.peek().remaining, flush=True)
+                own = slots.acquire("child")
+                renewed("child"), renewed("child")
+                print(permit.lost, own.lost, lease_left("parent"), flush=True)
                 os._exit(0)  # with its own slot unreleased
             os.waitpid(child, 0)
-            slots.acquire().release()  # once the child's lease has ended
-            print(permit.lost, slots.peek().remaining)
+            for _ in range(5):  # until the child's lease has ended, by this process's clock
+                renewed("parent")
+            print(permit.lost, slots.peek("parent").remaining, slots.peek("child").remaining)
     """
-    assert run(program, redis_url, first=first) == ["True", "False", "0", "False", "1"]
+    assert run(program, redis_url, first=first) == ["True", "False", "10", "False", "0", "1"]

@@ -18,6 +18,8 @@ from distlimit_async import (
 from distlimit_async.events import Allowed, Queued, Waited
 from tests.support.proxy import Proxy
 from tests.support.servers import wait_until
+from tests.support.timeline import START
+from tests.waiting.crowd import Crowd
 
 
 def test_threads_admit_exactly_the_limit(make, threads):
@@ -73,12 +75,15 @@ def test_a_tenant_with_many_threads_does_not_shut_out_another(make, clock, queue
 
 
 def test_threads_wait_in_real_time(redis_url, threads):
-    for backend in MemoryBackend(), RedisBackend(redis_url, timeout=30):
-        limiter = Limiter(TokenBucket(100, 1, burst=1), backend, name="test")
+    """The date stands still, so each must sleep until its turn however slow the machine is."""
+    frozen = {"clock": lambda: START}
+    for backend in MemoryBackend(**frozen), RedisBackend(redis_url, **frozen, timeout=30):
+        limiter = Limiter(TokenBucket(200, 1, burst=1), backend, name="test")
         with backend:
-            permits = list(threads.map(lambda _, each=limiter: each.acquire(), range(30)))
-        assert all(permits)
-        assert any(permit.waited for permit in permits)
+            limiter.acquire()
+            permits = list(threads.map(lambda _, each=limiter: each.acquire(), range(8)))
+            assert all(permit.waited > 0 for permit in permits)
+            assert limiter.peek().retry_after == 9 / 200
 
 
 def test_a_wait_that_is_too_long_is_refused_at_once(make):
@@ -94,7 +99,7 @@ def test_a_refund_wakes_a_thread_however_soon_it_comes(make, threads):
     for _ in range(100):
         future = threads.submit(limiter.acquire)
         limiter.refund(cost=1)
-        assert future.result(30)
+        assert (future.result(30).waited, limiter.peek().remaining) == (0, 0)
 
 
 def test_another_process_wakes_a_thread(redis_url, clock, queue_up):
@@ -113,7 +118,8 @@ def test_an_update_frees_a_thread(make, queue_up):
     limiter.acquire()
     future = queue_up(limiter)
     limiter.update("2/minute")
-    assert future.result(30)
+    permit = future.result(30)
+    assert (permit.waited, permit.capacity, permit.remaining) == (0, 2, 0)
 
 
 def test_observers_run_on_the_callers_thread(make, clock, queue_up):
@@ -141,6 +147,7 @@ async def test_either_way_of_closing_ends_the_threads_connection(server, close):
     with Proxy(server.port) as proxy:
         backend = RedisBackend(proxy.url, timeout=30)
         Limiter("1/s", backend, name="test").peek()
+        assert proxy.connections == 1
         await backend.aclose() if close == "aclose" else backend.close()
         wait_until(lambda: not proxy.connections, "the connection to close")
 
@@ -159,17 +166,21 @@ async def test_it_works_in_a_thread_that_runs_an_event_loop(make, backend, clock
     await backend.aclose()
 
 
-async def test_it_is_not_held_up_for_ever_by_a_task_of_the_loop_that_it_blocks(redis_url):
-    for backend in MemoryBackend(), RedisBackend(redis_url, timeout=30):
-        limit = TokenBucket(1, 0.3)
-        limiter, twin = (kind(limit, backend, name="test") for kind in (Limiter, AsyncLimiter))
-        async with backend:
-            await twin.acquire()
-            task = asyncio.create_task(twin.acquire())
-            while not (twin.waiters or task.done()):
-                await asyncio.sleep(0)
-            assert limiter.acquire(max_wait=20)
-            assert await task
+async def test_it_is_not_held_up_for_ever_by_a_task_of_the_loop_that_it_blocks(
+    make, backend, clock, queue_up
+):
+    limiter, twin = make("1/minute"), AsyncLimiter("1/minute", backend, name="test")
+    await twin.acquire()
+    crowd = Crowd(backend)
+    await crowd.join(["task"], twin, "")
+    thread = queue_up(limiter)  # From here until it is served, the task's loop gets no turn.
+    clock.advance(60)
+    while not wait([thread], timeout=0.01).done:
+        clock.advance(0.1)  # The task's place lapses, as it is not taken up.
+    assert (thread.result().remaining, twin.waiters) == (0, 1)
+    await crowd.run(61, step=1)
+    assert crowd.served["task"] >= 120
+    await backend.aclose()
 
 
 async def test_a_thread_and_a_task_wait_in_one_order(make, backend, clock, queue_up):

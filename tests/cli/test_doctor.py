@@ -10,7 +10,7 @@ from distlimit_async.cli import checks
 from tests.cli.process import Cli
 from tests.support.hosts import Twemproxy
 from tests.support.proxy import Proxy
-from tests.support.servers import Cluster, Server
+from tests.support.servers import Server
 
 
 def problems(url):
@@ -131,9 +131,8 @@ def test_a_proxy_that_ignores_hash_tags():
         assert "hash_tag" in faults(host.url)["topology"]["mend"]
 
 
-def test_one_node_of_several_by_a_plain_url():
-    with Cluster(nodes=3) as cluster:
-        assert "redis+cluster" in faults(cluster.servers[0].url)["scripts"]["mend"]
+def test_one_node_of_several_by_a_plain_url(cluster):
+    assert "redis+cluster" in faults(cluster.servers[0].url)["scripts"]["mend"]
 
 
 def test_a_host_that_refuses_scripts_with_no_keys(server, redis_url):

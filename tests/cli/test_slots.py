@@ -9,7 +9,6 @@ import pytest
 
 from distlimit_async import AsyncLimiter, Concurrency, RedisBackend
 from tests.cli.process import Cli
-from tests.support.hosts import Twemproxy
 
 JOBS = ["--name", "jobs", "--slots", "3"]
 BOTH = ["--name", "jobs", "--rate", "rate=2/hour", "--slots", "running=3"]
@@ -25,7 +24,7 @@ async def test_peek_and_top_show_the_slots_in_use(cli, backend):
 
 async def test_peek_tells_of_a_lease_that_is_not_being_renewed(cli, backend, redis_url):
     slots = Concurrency(3, lease=600)
-    async with RedisBackend(redis_url, clock=lambda: time.time() - 400) as earlier:
+    async with RedisBackend(redis_url, clock=lambda: time.time() - 400, timeout=30) as earlier:
         with pytest.warns(ResourceWarning):
             await AsyncLimiter(slots, earlier, name="jobs").acquire("ann")
     async with AsyncLimiter(slots, backend, name="jobs").throttle("ann", cost=2):
@@ -73,8 +72,7 @@ async def test_run_says_when_its_lease_is_lost_and_lets_the_command_finish(cli, 
         assert (process.communicate("on", timeout=30), process.returncode) == (("on", ""), 0)
 
 
-def test_behind_a_proxy_peek_leaves_out_what_it_cannot_tell():
-    with Twemproxy() as host:
-        status = json.loads(Cli(host.url)("peek", "k", *JOBS, "--json").stdout)
+def test_behind_a_proxy_peek_leaves_out_what_it_cannot_tell(hosted):
+    status = json.loads(Cli(hosted("twemproxy").url)("peek", "k", *JOBS, "--json").stdout)
     assert status["limits"]["concurrent"]["in_use"] == 0
     assert "overdue" not in status["limits"]["concurrent"]

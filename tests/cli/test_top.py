@@ -6,7 +6,7 @@ import signal
 from distlimit_async import AsyncLimiter, CalendarWindow, RedisBackend
 from distlimit_async.cli.ranking import rank
 from tests.cli.process import API, Cli
-from tests.support.servers import Cluster, Sentinels, Server
+from tests.support.servers import Sentinels, Server
 
 
 async def test_blocked_keys_come_first_and_then_the_fullest(cli, api, backend):
@@ -98,25 +98,24 @@ async def test_one_scan_on_a_terminal_shows_progress(cli, api):
         assert terminal.process.wait(30) == 0
 
 
-async def test_cluster():
-    with Cluster() as cluster:
-        async with RedisBackend(cluster.url, timeout=30) as backend:
-            limiter = AsyncLimiter("10/hour", backend, name="api")
-            for n in range(27):
-                await limiter.charge(f"k{n}", cost=1 + n % 9)
-        assert all(server.cli("DBSIZE") for server in cluster.servers)
-        cli = Cli(cluster.url)
-        found = {row["key"]: row["remaining"] for row in cli.json("top", *API, "-n", "99")}
-        assert found == {f"k{n}": 9 - n % 9 for n in range(27)}
-        for key in "k0", "k1", "k2":
-            line = cli.error("peek", key, "--name", "api", "--rate", "1/s", status=1)
-            assert "counted by sliding-window-log per 1h" in line
-        passed = [row["server"] for row in cli.json("doctor") if row["check"] == "permissions"]
-        assert passed == sorted(server.address for server in cluster.servers)
+async def test_cluster(cluster):
+    async with RedisBackend(cluster.url, timeout=30) as backend:
+        limiter = AsyncLimiter("10/hour", backend, name="api")
+        for n in range(27):
+            await limiter.charge(f"k{n}", cost=1 + n % 9)
+    assert all(server.cli("DBSIZE") for server in cluster.servers)
+    cli = Cli(cluster.url)
+    found = {row["key"]: row["remaining"] for row in cli.json("top", *API, "-n", "99")}
+    assert found == {f"k{n}": 9 - n % 9 for n in range(27)}
+    for key in "k0", "k1", "k2":
+        line = cli.error("peek", key, "--name", "api", "--rate", "1/s", status=1)
+        assert "counted by sliding-window-log per 1h" in line
+    passed = [row["server"] for row in cli.json("doctor") if row["check"] == "permissions"]
+    assert passed == sorted(server.address for server in cluster.servers)
 
-        one_node = Cli(cluster.servers[0].url)
-        assert "redis+cluster://" in one_node("doctor").stdout
-        assert "redis+cluster://" in one_node.error("top", *API, status=1)
+    one_node = Cli(cluster.servers[0].url)
+    assert "redis+cluster://" in one_node("doctor").stdout
+    assert "redis+cluster://" in one_node.error("top", *API, status=1)
 
 
 def test_sentinel():

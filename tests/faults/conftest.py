@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from distlimit_async import AsyncLimiter, BackendUnavailable, RedisBackend
+from tests.support.loop_time import LoopTime
 from tests.support.proxy import Proxy
 from tests.support.servers import Server
 
@@ -30,6 +31,12 @@ async def connect():
 def proxy(server, redis_url):
     with Proxy(server.port) as proxy:
         yield proxy
+
+
+@pytest.fixture
+async def loop_time(monkeypatch):
+    monkeypatch.setattr(asyncio.get_running_loop(), "time", loop_time := LoopTime())
+    return loop_time
 
 
 @pytest.fixture

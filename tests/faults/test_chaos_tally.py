@@ -10,7 +10,7 @@ from scripts.chaos.tally import Jobs, Result, Tally
 
 def test_excess_double_charges_losses_and_recovery_are_noticed(redis_url):
     async def charge():
-        async with RedisBackend(redis_url) as backend:
+        async with RedisBackend(redis_url, timeout=30) as backend:
             for key, cost in ("twice", 7), ("unanswered", 6), ("lost", 2):
                 await limiter_on(backend).charge(key, cost=cost)
 

@@ -2,34 +2,27 @@
 
 import asyncio
 import itertools
+import re
 
 import pytest
 from redis.asyncio import RedisCluster
 
 from distlimit_async import AsyncLimiter, BackendMisconfigured, BackendUnavailable, TokenBucket
 from tests.faults.conftest import recovered
-from tests.support.servers import HOST, Cluster, wait_until
+from tests.support.servers import HOST, Cluster, until, wait_until
 from tests.support.timeline import admitted, remaining
 from tests.waiting.crowd import Crowd
 
 SHARED = {"org": "10/hour", "user": "3/hour"}
 
 
-@pytest.fixture(scope="module")
-def running():
-    with Cluster() as cluster:
-        yield cluster
-
-
-@pytest.fixture
-def cluster(running):
-    for server in running.servers:
-        server.cli("FLUSHALL")
-    return running
-
-
 def slot_of(cluster, key):
     return cluster.servers[0].cli("CLUSTER", "KEYSLOT", f"{{test:{key}}}")
+
+
+def has_redirected(server):
+    """Whether it has turned a call away for a migration, since its statistics were reset."""
+    return re.search("errorstat_(ASK|TRYAGAIN)", server.cli("INFO", "errorstats"))
 
 
 @pytest.mark.parametrize("pattern", ["user:%d", "{same}%d", "}%d", "{}%d", "é\n%d"])
@@ -161,14 +154,21 @@ async def test_a_call_that_needs_two_busy_slots_is_not_starved(connect, cluster,
 
 
 async def test_a_reset_elsewhere_wakes_a_waiter_whichever_node_has_its_key(connect, cluster, clock):
+    """The clock stands still, so no poll can stand in for the message."""
     limiter, other = (connect(cluster.url, "1/hour", backend={"clock": clock}) for _ in range(2))
-    for key in map(str, range(12)):
+    keys = {cluster.owner(slot_of(cluster, key)): key for key in map(str, range(12))}
+    assert len(keys) == 3
+    crowd = Crowd(limiter.backend)
+    for node, key in keys.items():
         await limiter.acquire(key)
-        waiter = asyncio.create_task(limiter.acquire(key))
-        while not limiter.backend.claimants:
-            await asyncio.sleep(0.001)
+        await crowd.join([key], limiter, key)
+        assert key not in crowd.served
+        node.cli("CONFIG", "RESETSTAT")
         await other.reset(key)
-        await waiter
+        assert "cmdstat_publish:calls=1," in node.cli("INFO", "commandstats")
+        await until(crowd.tasks[key].done)
+        assert not await other.peek(key)
+    assert crowd.served == dict.fromkeys(keys.values(), 0)
 
 
 async def test_a_slot_that_has_moved(connect, cluster):
@@ -183,12 +183,15 @@ async def test_a_slot_that_has_moved(connect, cluster):
 async def test_calls_wait_out_a_migration_and_are_charged_once(connect, cluster, keys_moved):
     limiter = connect(cluster.url)
     await admitted(limiter, 2)
+    source = cluster.owner(slot_of(cluster, "k"))
+    source.cli("CONFIG", "RESETSTAT")
     with cluster.migrating(slot_of(cluster, "k")) as move_keys:
         if keys_moved:
             move_keys()
         calls = asyncio.gather(*(limiter.try_acquire("k") for _ in range(5)))
         assert await limiter.try_acquire("elsewhere")
-        await asyncio.sleep(0.1)
+        await until(lambda: has_redirected(source))
+        assert not calls.done()
     assert sorted(decision.remaining for decision in await calls if decision) == [0, 1, 2]
 
 
@@ -197,14 +200,18 @@ async def test_a_migration_that_never_ends_is_bounded_by_the_timeout(connect, cl
     patient = connect(cluster.url)
     await patient.try_acquire("k")
     await recovered(lambda: limiter.peek("k"))
-    with cluster.migrating(slot_of(cluster, "k")), pytest.raises(BackendUnavailable):
-        await limiter.try_acquire("k")
+    source = cluster.owner(slot_of(cluster, "k"))
+    source.cli("CONFIG", "RESETSTAT")
+    with cluster.migrating(slot_of(cluster, "k")):
+        with pytest.raises(BackendUnavailable):
+            await limiter.try_acquire("k")
+        await until(lambda: has_redirected(source))
     assert (await recovered(lambda: limiter.peek("k"))).remaining == 4
 
 
 async def test_a_dead_node_fails_only_its_keys_until_its_replica_takes_over(connect):
     with Cluster(replicas=1) as cluster:
-        limiter = connect(cluster.url, timeout=10)
+        limiter = connect(cluster.url)
         doomed = cluster.owner(slot_of(cluster, "k"))
         keys = map(str, itertools.count())
         safe = next(key for key in keys if cluster.owner(slot_of(cluster, key)) is not doomed)

@@ -12,6 +12,7 @@ from tests.support.timeline import admitted
 
 @pytest.fixture(scope="module")
 def cluster():
+    """One of its own, as these tests change its settings."""
     with Cluster(nodes=2) as cluster:
         yield cluster
 
@@ -24,7 +25,7 @@ async def test_a_node_with_no_name_is_found_also_when_a_slot_moves(connect, clus
             server.cli("CONFIG", "SET", "cluster-preferred-endpoint-type", endpoint)
     except redis.ResponseError:
         pytest.skip("endpoint types came with Redis 7")
-    limiter = connect(cluster.url.replace("redis", "valkey"), name=endpoint, timeout=5)
+    limiter = connect(cluster.url.replace("redis", "valkey"), name=endpoint)
     assert await admitted(limiter, 2) == 2
     with cluster.migrating(cluster.servers[0].cli("CLUSTER", "KEYSLOT", f"{{{endpoint}:k}}")):
         pass

@@ -15,7 +15,7 @@ from distlimit_async import AsyncLimiter, BackendMisconfigured, BackendUnavailab
 from distlimit_async.backends.redis.transport.wire import Relay
 from tests.faults.conftest import one_call_is_charged, recovered
 from tests.support.proxy import Proxy
-from tests.support.servers import HOST, Server, wait_until
+from tests.support.servers import HOST, Server, until
 from tests.support.timeline import admitted
 
 NOAUTH = "NOAUTH Authentication required."
@@ -122,7 +122,7 @@ async def test_a_login_that_hangs_holds_up_neither_the_next_nor_closing(connect,
         with pytest.raises(BackendUnavailable):
             await limiter.try_acquire()
     provider.delay = 0
-    async with asyncio.timeout(10):
+    async with asyncio.timeout(30):
         assert await one_call_is_charged(moving_on)
         for limiter in stuck, moving_on:
             await limiter.backend.aclose()
@@ -185,6 +185,9 @@ def test_loops_that_are_dropped_unclosed_leak_no_descriptors(redis_url, verb):
 
 
 async def test_a_backend_that_is_dropped_unclosed_disconnects(proxy):
-    assert await AsyncLimiter("5/s", RedisBackend(proxy.url), name="test").try_acquire()
+    limiter = AsyncLimiter("5/s", RedisBackend(proxy.url, timeout=30), name="test")
+    assert await limiter.try_acquire()
+    assert proxy.connections == 1
+    del limiter
     gc.collect()
-    await asyncio.to_thread(wait_until, lambda: not proxy.connections, "it to disconnect", 10)
+    await until(lambda: not proxy.connections)

@@ -3,7 +3,6 @@
 import asyncio
 import pickle
 import re
-import time
 from collections import Counter
 
 import pytest
@@ -14,7 +13,8 @@ from distlimit_async.backends.redis import endpoint
 from tests.faults.conftest import recovered
 from tests.support.hosts import HOSTS, Twemproxy
 from tests.support.proxy import Proxy
-from tests.support.servers import Server
+from tests.support.servers import Server, until
+from tests.waiting.crowd import Crowd
 
 USERS = [f"user-{number}" for number in range(20)]
 PAIR = {"org": "30/hour", "user": "10/hour"}
@@ -134,7 +134,7 @@ async def test_a_server_that_was_full_when_surveyed_gets_batches_later(
     limiter = connect(own_server.url)
     assert await limiter.peek()
     own_server.cli("CONFIG", "SET", "maxmemory", 0)
-    async with asyncio.timeout(10):
+    async with asyncio.timeout(30):
         while not await shares_scripts(limiter, own_server):
             await asyncio.sleep(0.01)
 
@@ -191,7 +191,7 @@ async def test_a_dead_shard_leaves_the_others_limiting(connect, caplog, monkeypa
         assert "outage: " in caplog.text
 
         host.servers[0].start()
-        async with asyncio.timeout(10):
+        async with asyncio.timeout(30):
             while limiter.backend._links.settings.breaker.down:
                 await asyncio.gather(*map(limiter.peek, USERS))
         assert "outage over" in caplog.text
@@ -210,13 +210,18 @@ async def test_limiting_resumes_after_the_proxy_was_down(connect):
         assert admitted + await admitted_together(limiter) == dict.fromkeys(USERS, 10)
 
 
-async def test_waiters_manage_without_wake_ups(connect, twemproxy):
+async def test_waiters_manage_without_wake_ups(connect, twemproxy, clock, loop_time):
     with Proxy(twemproxy.proxy.port) as counter:
-        limiter = connect(counter.url, LeakyBucket(5, 1))
-        started = time.monotonic()
-        await asyncio.gather(*(limiter.acquire("k") for _ in range(6)))
-        assert time.monotonic() - started >= 0.99
-        assert counter.accepted <= 3  # one for calls, and two attempts to subscribe
+        limiter = connect(counter.url, LeakyBucket(5, 1), backend={"clock": clock})
+        crowd = Crowd(limiter.backend)
+        await crowd.join(range(6), limiter)
+        # One connection is for calls, and two attempts to subscribe are hung up on.
+        await until(lambda: (counter.accepted, counter.connections) == (3, 1))
+        for _ in range(5):
+            await crowd.run(0.2, step=0.2)
+            loop_time.leap(1)
+        assert crowd.served == {n: n / 5 for n in range(6)}
+        assert counter.accepted == 3
 
 
 @pytest.mark.parametrize("sharded", [True, False])

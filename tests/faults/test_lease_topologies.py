@@ -6,8 +6,7 @@ import pytest
 
 from distlimit_async import Concurrency, RateLimitExceeded
 from tests.faults.test_leases import LEASE, renewed
-from tests.support.hosts import Twemproxy
-from tests.support.servers import Cluster, Sentinels, wait_until
+from tests.support.servers import Sentinels, wait_until
 from tests.web.limiters import queued
 
 LIMITS = {"org": Concurrency(2, lease=LEASE), "user": Concurrency(1, lease=LEASE), "rate": "99/day"}
@@ -17,36 +16,38 @@ def keys(user):
     return {"org": "acme", "user": user, "rate": user}
 
 
-@pytest.mark.parametrize("topology", [Cluster, Twemproxy])
-async def test_slots_in_several_shards_are_taken_renewed_and_handed_on(connect, clock, topology):
-    with topology() as servers:
-        one, other = (connect(servers.url, LIMITS, backend={"clock": clock}) for _ in range(2))
-        ann, bob = await one.acquire(keys("ann")), await one.acquire(keys("bob"))
-        for _ in range(4):
-            renewed(ann, clock, bob)
-        with pytest.raises(RateLimitExceeded, match="org"):
-            await other.acquire(keys("cat"), max_wait=0)
-        waiting = await queued(other, other.acquire(keys("cat")))
-        await ann.release()
-        while not (await asyncio.wait([waiting], timeout=0.05))[0]:
-            clock.advance(0.1)  # Where no wake-up can reach it, it polls.
-        for permit in bob, waiting.result():
-            assert not permit.lost
-            await permit.release()
-        assert await other.peek(keys("ann"), cost={"org": 2})
+@pytest.fixture(params=["cluster", "twemproxy"])
+def shards(request, hosted):
+    return request.getfixturevalue("cluster") if request.param == "cluster" else hosted("twemproxy")
 
 
-async def test_a_lease_follows_its_key_to_another_node(connect, clock):
-    with Cluster() as cluster:
-        limiter = connect(cluster.url, Concurrency(1, lease=LEASE), backend={"clock": clock})
-        async with limiter.throttle("k") as permit:
+async def test_slots_in_several_shards_are_taken_renewed_and_handed_on(connect, clock, shards):
+    one, other = (connect(shards.url, LIMITS, backend={"clock": clock}) for _ in range(2))
+    ann, bob = await one.acquire(keys("ann")), await one.acquire(keys("bob"))
+    for _ in range(4):
+        renewed(ann, clock, bob)
+    with pytest.raises(RateLimitExceeded, match="org"):
+        await other.acquire(keys("cat"), max_wait=0)
+    waiting = await queued(other, other.acquire(keys("cat")))
+    await ann.release()
+    while not (await asyncio.wait([waiting], timeout=0.05))[0]:
+        clock.advance(0.1)  # Where no wake-up can reach it, it polls.
+    for permit in bob, waiting.result():
+        assert not permit.lost
+        await permit.release()
+    assert await other.peek(keys("ann"), cost={"org": 2})
+
+
+async def test_a_lease_follows_its_key_to_another_node(connect, cluster, clock):
+    limiter = connect(cluster.url, Concurrency(1, lease=LEASE), backend={"clock": clock})
+    async with limiter.throttle("k") as permit:
+        renewed(permit, clock)
+        with cluster.migrating(cluster.servers[0].cli("CLUSTER", "KEYSLOT", "{test:k}")):
+            pass
+        for _ in range(3):
             renewed(permit, clock)
-            with cluster.migrating(cluster.servers[0].cli("CLUSTER", "KEYSLOT", "{test:k}")):
-                pass
-            for _ in range(3):
-                renewed(permit, clock)
-            assert not await limiter.peek("k")
-        assert await limiter.peek("k")
+        assert not await limiter.peek("k")
+    assert await limiter.peek("k")
 
 
 async def test_a_lease_that_was_replicated_outlives_a_failover(connect, clock):

@@ -4,7 +4,6 @@ import asyncio
 import random
 import re
 import threading
-import time
 
 import anyio
 import pytest
@@ -214,6 +213,8 @@ async def test_a_permit_that_reaches_its_caller_late_is_renewed_at_once(
     permit = await pending
     (lease,) = permit._slots._leases
     wait_until(lambda: lease.expires_at >= clock.steady() + LEASE * 10**6, "a renewal")
+    clock.advance(LEASE * 0.2)  # Its first lease would have ended.
+    assert (await in_use(other), permit.lost) == (1, False)
     await permit.release()
     beside.release()
 
@@ -271,10 +272,13 @@ async def test_a_denial_of_slots_is_not_remembered(connect, redis_url, other, cl
         assert permit.remaining == 0
 
 
-async def test_a_leap_of_the_stores_clock_is_noticed_at_the_next_renewal(connect, redis_url):
-    leap, slot = 0, Concurrency(1, lease=1.5)
-    limiter = connect(redis_url, slot, backend={"clock": lambda: time.time() + leap})
-    async with limiter.throttle("k") as permit:
-        leap = 2
+async def test_a_leap_of_the_stores_clock_is_noticed_at_the_next_renewal(
+    holder, other, clock, monkeypatch
+):
+    async with holder().throttle("k") as permit:
+        time_ns = clock.time_ns  # The date leaps, and the steady time that paces renewals does not.
+        monkeypatch.setattr(clock, "time_ns", lambda: time_ns() + LEASE * 10**9)
+        assert (await in_use(other), permit.lost) == (0, False)
+        clock.advance(LEASE / 3)
         wait_until(lambda: permit.lost, "the loss")
-        assert await limiter.peek("k")
+        assert await in_use(other) == 0

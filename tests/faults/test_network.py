@@ -12,6 +12,7 @@ from redis.backoff import NoBackoff
 from distlimit_async import BackendUnavailable, TokenBucket
 from distlimit_async.backends.redis.transport import pipe
 from tests.faults.conftest import recovered
+from tests.support.timeline import allowed, expect
 
 FAULTS = {
     "dropped": lambda proxy: proxy.drop_reply(),
@@ -120,38 +121,44 @@ async def test_silence_ends_at_the_timeout_for_every_caller(connect, proxy, conn
     if connected:
         await recovered(limiter.peek)
     proxy.go_silent()
-    started = time.monotonic()
     connections = proxy.accepted
     calls = (limiter.try_acquire(str(key)) for key in range(10_000))
     results = await asyncio.gather(*calls, return_exceptions=True)
     assert proxy.accepted <= connections + 2  # A timeout for each batch would connect for each.
     assert {type(result) for result in results} == {BackendUnavailable}
-    assert time.monotonic() - started >= 0.19
+    assert all("within 0.2 s" in str(result) for result in results)
     proxy.heal()
     assert await recovered(limiter.try_acquire)
 
 
-async def test_a_burst_behind_slow_round_trips_is_not_an_outage(connect, proxy):
-    limiter = connect(proxy.url, "100/hour", timeout=3, on_outage="allow")
-    await recovered(limiter.peek)
-    connections, started = proxy.accepted, time.monotonic()
-    proxy.delay = 0.2
-    decisions = await asyncio.gather(*(limiter.try_acquire() for _ in range(20_000)))
-    assert time.monotonic() - started > 3, "the burst must outlast the timeout to show anything"
+async def test_a_burst_behind_slow_round_trips_is_not_an_outage(connect, proxy, loop_time):
+    """By the loop's time, each thousand answers take a fifth of the timeout."""
+    limiter = connect(proxy.url, "100/hour", timeout=60, on_outage="allow")
+    await limiter.peek()
+    connections = proxy.accepted
+
+    async def call(number):
+        decision = await limiter.try_acquire()
+        if number % 1000 == 0:
+            loop_time.leap(12)
+        return decision
+
+    decisions = await asyncio.gather(*map(call, range(20_000)))
     assert sum(map(bool, decisions)) == 100
+    assert not any(decision.degraded for decision in decisions)
     assert proxy.accepted == connections
 
 
 @pytest.mark.parametrize("ticks", range(6))
-async def test_a_blocked_loop_is_not_an_outage(connect, proxy, ticks):
-    limiter = connect(proxy.url, timeout=1, on_outage="allow")
-    await recovered(limiter.peek)
+async def test_a_blocked_loop_is_not_an_outage(connect, proxy, loop_time, ticks):
+    limiter = connect(proxy.url, timeout=3, on_outage="allow")
+    await limiter.peek()
     await limiter.backend.aclose()
     call = asyncio.create_task(limiter.try_acquire())
     for _ in range(3 * ticks):
         await asyncio.sleep(0)
-    time.sleep(1.05)
-    assert not (await call).degraded
+    loop_time.leap(3.1)
+    expect(await call, allowed(degraded=False, remaining=4))
 
 
 async def test_a_loop_that_stays_busy_still_connects_and_still_times_out(connect, own_server):

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import re
 from contextlib import ExitStack
 
 import pytest
@@ -12,7 +13,7 @@ from distlimit_async.backends.redis.topology import sentinel as topology
 from tests.faults.conftest import recovered
 from tests.faults.look_ups import connections_for_look_ups, look_up
 from tests.support.proxy import Proxy
-from tests.support.servers import HOST, Sentinels, wait_until
+from tests.support.servers import HOST, Sentinels, until, wait_until
 from tests.support.timeline import admitted
 
 
@@ -23,13 +24,18 @@ def group():
 
 
 def replicated(group):
-    wait_until(lambda: len({each.cli("DBSIZE") for each in group.servers}) == 1, "replication")
+    def offset(server):
+        return int(re.search(r"master_repl_offset:(\d+)", server.cli("INFO", "replication"))[1])
+
+    primary, replica = group.servers
+    written = offset(primary)
+    wait_until(lambda: offset(replica) >= written, "replication")
 
 
 async def test_a_crash_of_the_primary_and_of_a_sentinel(connect, group):
     manager = Sentinel([(HOST, sentinel.port) for sentinel in group.sentinels])
-    by_url = connect(group.url, timeout=1)
-    by_client = connect(manager.master_for(group.service), timeout=1)
+    by_url = connect(group.url)
+    by_client = connect(manager.master_for(group.service))
     assert await admitted(by_url, 1) + await admitted(by_client, 1) == 2
     with pytest.raises(BackendMisconfigured, match="mistyped"):
         await connect(group.url.replace("limits", "mistyped"), on_outage="allow").try_acquire()
@@ -42,15 +48,16 @@ async def test_a_crash_of_the_primary_and_of_a_sentinel(connect, group):
 
 async def test_a_manual_failover_is_followed_while_the_old_primary_still_answers(connect, group):
     limiter, (old, new) = connect(group.url), group.servers
+    old.cli("ACL", "SETUSER", "default", "-slaveof", "-replicaof")  # so that it is never demoted
     await admitted(limiter, 2)
     replicated(group)
     group.sentinels[0].cli("SENTINEL", "FAILOVER", group.service)
     wait_until(lambda: group.primary() is new, "the promotion")
     async with asyncio.timeout(30):
         while not new.cli("KEYS", "*probing*"):
-            assert old.cli("ROLE")[0] == "master"
             await limiter.charge("probing", cost=1)
             await asyncio.sleep(0.05)
+    assert old.cli("ROLE")[0] == "master"
     assert await admitted(limiter, 5) == 3
 
 
@@ -115,34 +122,35 @@ async def test_a_stale_sentinel_that_answers_first_is_outvoted(connect, event, m
                 await connect(urls[1]).peek("k")
 
 
-async def charges_lost_in_a_planned_failover(connect, group):
-    url = restricted_url(group, [each.address for each in group.sentinels], on_sentinels=True)
-    for sentinel in group.sentinels:  # what the manual adds for the announcements
-        rights = "resetchannels +subscribe &+selected-slave &+switch-master"
-        sentinel.cli("ACL", "SETUSER", "asker", *rights.split())
-    limiter, (old, new), calls = connect(url, "1000000/hour"), group.servers, 0
-    await limiter.peek("k")
-    async with asyncio.timeout(30):
-        while not group.sentinels[0].cli("CLIENT", "LIST", "TYPE", "pubsub"):
-            await asyncio.sleep(0.01)
-        group.sentinels[0].cli("SENTINEL", "FAILOVER", group.service)
-        while group.primary() is old:
-            calls += await admitted(limiter, 1)
-    await limiter.backend.aclose()
-    return calls - (1_000_000 - (await connect(new.url, "1000000/hour").peek("k")).remaining)
+async def test_a_planned_failover_under_load_loses_no_charge(connect, group, loop_time):
+    """Calls are held from the announcement of a successor until its promotion.
 
-
-async def test_a_planned_failover_under_load_loses_no_charge(connect):
-    """A client or replica that is not run between the announcement and the promotion loses some.
-
-    So a busy machine gets more tries. A client that ignored the announcement would lose in each.
+    The sentinels announce it but cannot promote it, so that the test can make calls in between.
     """
-    losses = []
-    while 0 not in losses:
-        assert len(losses) < 4, f"every failover lost charges: {losses}"
-        with Sentinels() as group:
-            losses.append(await charges_lost_in_a_planned_failover(connect, group))
-        assert losses[-1] >= 0, "a call was charged twice"
+    url = restricted_url(group, [each.address for each in group.sentinels], on_sentinels=True)
+    for sentinel in group.sentinels:
+        rights = "resetchannels +subscribe &+selected-slave &+switch-master"  # as the manual adds
+        sentinel.cli("ACL", "SETUSER", "asker", *rights.split())
+        for command in "SLAVEOF", "REPLICAOF":
+            sentinel.cli("SENTINEL", "SET", group.service, "rename-command", command, "CUT-OFF")
+    limiter, (_, new) = connect(url, "100/hour"), group.servers
+    on_old, on_new = (connect(server.url, "100/hour") for server in group.servers)
+    assert await admitted(limiter, 10) == 10
+    replicated(group)
+    await until(lambda: "cmd=subscribe" in group.sentinels[0].cli("CLIENT", "LIST"))
+
+    loop_time.slow_down(30)  # Calls are held for only a second, which a busy machine may use up.
+    group.sentinels[0].cli("SENTINEL", "FAILOVER", group.service)
+    await asyncio.to_thread(
+        wait_until, lambda: "user=limiter" in new.cli("CLIENT", "LIST"), "a look at the successor"
+    )
+    calls = [asyncio.create_task(limiter.try_acquire("k")) for _ in range(20)]
+    assert (await on_old.peek("k")).remaining == 90
+    assert not any(call.done() for call in calls)
+
+    new.cli("REPLICAOF", "NO", "ONE")
+    assert sorted(each.remaining for each in await asyncio.gather(*calls)) == list(range(70, 90))
+    assert [(await each.peek("k")).remaining for each in (on_old, on_new)] == [90, 70]
 
 
 @pytest.fixture(scope="module")

@@ -8,12 +8,7 @@ from fakeredis import FakeAsyncRedis, FakeServer
 from distlimit_async.backends.redis.transport.pool import Pool
 from distlimit_async.backends.redis.transport.subscriber import Subscriber
 from distlimit_async.backends.redis.transport.target import read_target
-
-
-async def until(condition):
-    async with asyncio.timeout(10):
-        while not condition():
-            await asyncio.sleep(0.01)
+from tests.support.servers import until
 
 
 @pytest.fixture
@@ -60,4 +55,5 @@ async def test_on_fakeredis(subscribe):
     subscriber, heard = subscribe(client)
     await until(lambda: subscriber.is_listening)
     await client.publish("a", "hello")
-    await until(lambda: heard == [(b"a", b"hello")])
+    await until(lambda: heard)
+    assert heard == [(b"a", b"hello")]

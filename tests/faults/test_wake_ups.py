@@ -1,61 +1,76 @@
 """Wake-ups between processes. The clock stands still, so no poll can stand in for one."""
 
-import asyncio
 import logging
 
 import pytest
 
+from tests.support.servers import until
+from tests.waiting.crowd import Crowd
+
 CHANNEL = "dl:v1:wake"
 
 
-async def until(condition):
-    while not condition():
-        await asyncio.sleep(0.002)
-
-
 async def waiting(limiter):
-    """A task that has claimed a turn which is an hour away."""
+    """A crowd of one, "a", that is asleep until a turn which is an hour away."""
     await limiter.charge("k", cost=5)
-    waiter = asyncio.create_task(limiter.acquire("k"))
-    await until(lambda: limiter.backend.claimants)
-    return waiter
+    crowd = Crowd(limiter.backend)
+    await crowd.join("a", limiter)
+    assert limiter.waiters == 1
+    return crowd
+
+
+async def woken(crowd):
+    """How long "a" waited by the clock, and what it left of the limit."""
+    await until(crowd.tasks["a"].done)
+    assert not crowd.failed
+    permit = crowd.tasks["a"].result()
+    return permit.waited, permit.remaining
 
 
 def listeners(server):
     return server.cli("EVAL", f"return redis.call('PUBSUB', 'NUMSUB', '{CHANNEL}')[2]", 0)
 
 
-@pytest.mark.parametrize("verb", ["reset", "refund"])
-async def test_another_process_wakes_a_waiter(connect, server, redis_url, clock, verb):
+def calls(server, command):
+    """How often the server has run it, since its statistics were reset."""
+    _, _, rest = server.cli("INFO", "commandstats").partition(f"cmdstat_{command}:calls=")
+    return int(rest.partition(",")[0] or 0)
+
+
+@pytest.mark.parametrize(("verb", "left"), [("reset", 4), ("refund", 0)])
+async def test_another_process_wakes_a_waiter(connect, server, redis_url, clock, verb, left):
     limiter, other = (connect(redis_url, backend={"clock": clock}) for _ in range(2))
     await other.peek()
-    assert listeners(server) == 0
-    waiter = await waiting(limiter)
-    await until(lambda: listeners(server) == 1)
-    await asyncio.sleep(0.05)  # It asks again as it begins to listen.
+    await until(lambda: listeners(server) == 0)
+    crowd = await waiting(limiter)
+    assert listeners(server) == 1
+    server.cli("CONFIG", "RESETSTAT")
     await (other.reset("k") if verb == "reset" else other.refund("k", cost=1))
-    assert (await waiter).waited == 0
+    assert await woken(crowd) == (0, left)
+    assert (calls(server, "publish"), calls(server, "subscribe")) == (1, 0)
     await limiter.backend.aclose()
     await until(lambda: listeners(server) == 0)
 
 
 async def test_a_wake_up_that_was_missed_is_made_up_for(connect, own_server, clock):
-    waiter = await waiting(connect(own_server.url, backend={"clock": clock}))
-    await until(lambda: listeners(own_server) == 1)
-    await asyncio.sleep(0.05)
-    own_server.cli("FLUSHALL")
-    own_server.cli("CLIENT", "KILL", "TYPE", "pubsub")
-    assert await waiter
+    crowd = await waiting(connect(own_server.url, backend={"clock": clock}))
+    own_server.cli("CONFIG", "RESETSTAT")
+    own_server.cli("FLUSHALL")  # which frees the quota with no message
+    await crowd.run()
+    assert not crowd.served
+    assert own_server.cli("CLIENT", "KILL", "TYPE", "pubsub") == 1
+    assert await woken(crowd) == (0, 4)
+    assert (calls(own_server, "publish"), calls(own_server, "subscribe")) == (0, 1)
 
 
 async def test_what_else_is_published_there_is_ignored(connect, server, redis_url, clock, caplog):
-    limiter = connect(redis_url, backend={"clock": clock})
-    waiter = await waiting(limiter)
-    await until(lambda: listeners(server) == 1)
+    crowd = await waiting(connect(redis_url, backend={"clock": clock}))
+    server.cli("CONFIG", "RESETSTAT")
     for message in "", "a b -1", b"\xff \xfe", "x " + "9" * 5000:
-        server.cli("PUBLISH", CHANNEL, message)
+        assert server.cli("PUBLISH", CHANNEL, message) >= 1
     await connect(redis_url, backend={"clock": clock}).reset("k")
-    assert await waiter
+    assert await woken(crowd) == (0, 4)
+    assert calls(server, "subscribe") == 0, "the connection that got them carried the wake-up too"
     assert not caplog.records
 
 
@@ -64,11 +79,14 @@ async def test_under_the_smallest_acl_waiters_poll(connect, own_server, clock, r
     own_server.cli("ACL", "SETUSER", "limiter", "reset", "on", ">pw", *rights)
     url = f"redis://limiter:pw@{own_server.address}"
     limiter, other = (connect(url, backend={"clock": clock}) for _ in range(2))
-    waiter = await waiting(limiter)
+    crowd = await waiting(limiter)
     await limiter.reset("k")
-    assert (await waiter).waited == 0, "its own process needs no message"
-    waiter = await waiting(limiter)
+    assert await woken(crowd) == (0, 4), "its own process needs no message"
+    crowd = await waiting(limiter)
     await other.reset("k")
-    clock.advance(0.5)
-    assert (await waiter).waited == 0.5
+    await crowd.run(0.25)
+    assert not crowd.served
+    await crowd.run(0.25)
+    assert await woken(crowd) == (0.5, 4)
+    assert listeners(own_server) == 0
     assert not caplog.records

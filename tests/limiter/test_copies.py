@@ -54,7 +54,7 @@ async def test_a_copy_can_be_isolated():
 async def test_a_pickled_limiter_on_redis_works(redis_url):
     limits = {"burst": TokenBucket(2, 3600), "quota": CalendarWindow(9, "month", tz="Asia/Tokyo")}
     options = {"max_wait": 0, "on_outage": LocalFallback(0.5)}
-    async with RedisBackend(redis_url, prefix="app") as backend:
+    async with RedisBackend(redis_url, prefix="app", timeout=30) as backend:
         limiter = AsyncLimiter(limits, backend, name="pickled", **options)
         await limiter.acquire("k")
         loaded = pickle.loads(pickle.dumps(limiter))

@@ -13,8 +13,8 @@ from distlimit_async.events import (
     Shadowed,
     Waited,
 )
-from tests.observing.steps import recover, until
-from tests.support.servers import Server
+from tests.observing.steps import recover
+from tests.support.servers import Server, until
 
 
 def kinds(events):

@@ -17,8 +17,8 @@ from distlimit_async import AsyncLimiter, Concurrency, MemoryBackend, RedisBacke
 from distlimit_async.events import OutageEnded
 from distlimit_async.integrations.otel import OpenTelemetryObserver
 from distlimit_async.integrations.prometheus import PrometheusObserver
-from tests.observing.steps import recover, until
-from tests.support.servers import Server
+from tests.observing.steps import recover
+from tests.support.servers import Server, until
 
 COUNTERS = "decisions", "leases.lost"
 

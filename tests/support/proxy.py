@@ -16,15 +16,15 @@ import time
 from collections import deque
 from contextlib import suppress
 
-from tests.support.servers import HOST, free_port
+from tests.support.servers import HOST, free_port, wait_until
 
 
 class Proxy:
     """Forwards to `port`, holding every reply back for `delay` seconds (it may be changed).
 
-    `drop_reply`, `delay_reply`, `halve_reply` and `reset_reply` each spoil one reply: the first
-    after a request that contains `to`. The default, b"EVAL", lets a handshake pass. The server
-    has run the command by then; load the script first, or the reply spoiled is its NOSCRIPT.
+    Each method whose name ends in `_reply` spoils one reply: the first after a request that
+    contains `to`. The default, b"EVAL", lets a handshake pass. The server has run the command by
+    then; load the script first, or the reply spoiled is its NOSCRIPT.
     The survey that a backend makes of a new connection passes too, unless `to` is b"survey".
     """
 
@@ -75,6 +75,15 @@ class Proxy:
 
         def fault(link, data):
             time.sleep(seconds)
+            link.client.sendall(data)
+
+        self._faults.append((to, fault))
+
+    def hold_reply(self, until, *, to=b"EVAL"):
+        """Deliver a reply once `until()` is true, and those behind it in order."""
+
+        def fault(link, data):
+            wait_until(until, "the time to deliver a reply")
             link.client.sendall(data)
 
         self._faults.append((to, fault))

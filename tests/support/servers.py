@@ -3,6 +3,7 @@
 Each is a synchronous context manager that stops its own processes on the way out.
 """
 
+import asyncio
 import functools
 import os
 import random
@@ -87,6 +88,13 @@ def wait_until(condition, what, timeout=30):
             raise TimeoutError(f"waited {timeout} s for {what}")
         time.sleep(0.01)
     return result
+
+
+async def until(condition, timeout=30):
+    """Poll until `condition()` is true, while the event loop runs on."""
+    async with asyncio.timeout(timeout):
+        while not condition():
+            await asyncio.sleep(0.002)
 
 
 class Server:
@@ -277,6 +285,8 @@ class Cluster(Group):
     @contextmanager
     def migrating(self, slot):
         """Hand a slot to another primary. Its keys move on leaving, or when the value is called."""
+        # A target that has not heard of the last move takes too low an epoch, and loses the slot.
+        wait_until(self._agree_on_epochs, "the nodes to agree")
         primaries, source = self.servers[: self._nodes], self.owner(slot)
         target = primaries[(primaries.index(source) + 1) % self._nodes]
         source_id, target_id = source.cli("CLUSTER", "MYID"), target.cli("CLUSTER", "MYID")
@@ -291,6 +301,13 @@ class Cluster(Group):
         move_keys()
         for server in dict.fromkeys([target, source, *primaries]):
             server.cli("CLUSTER", "SETSLOT", slot, "NODE", target_id)
+
+    def _agree_on_epochs(self):
+        def epochs(server):
+            nodes = map(str.split, server.cli("CLUSTER", "NODES").splitlines())
+            return frozenset((fields[0], fields[6]) for fields in nodes)
+
+        return len(set(map(epochs, self.servers))) == 1
 
     def _all_see(self, replicas):
         def sees(server):

@@ -95,7 +95,8 @@ def test_a_loop_that_is_closed_under_its_waiters_does_not_shut_a_shared_limit(cl
     loop.run_until_complete(tasks[0])
     loop.close()
     clock.advance(1)
-    assert asyncio.run(asyncio.wait_for(limiter.acquire({"org": "acme", "user": "bob"}), 30))
+    permit = asyncio.run(asyncio.wait_for(limiter.acquire({"org": "acme", "user": "bob"}), 30))
+    assert (permit.waited, permit.limits["org"].remaining, limiter.waiters) == (0, 0, 0)
     del tasks
     gc.collect()
 

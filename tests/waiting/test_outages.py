@@ -13,6 +13,7 @@ from distlimit_async import (
     RateLimitExceeded,
     RedisBackend,
 )
+from tests.faults.conftest import recovered
 from tests.support.proxy import Proxy
 from tests.support.servers import Server
 from tests.waiting.crowd import Crowd, idle
@@ -86,13 +87,13 @@ async def test_the_queue_rides_out_a_redis_that_refuses_writes(clock, on_outage)
     with Server() as server:
         async with RedisBackend(server.url, clock=clock, timeout=30) as backend:
             crowd = Crowd(backend)
-            await crowd.join(range(8), AsyncLimiter(PACED, backend, name="t", on_outage=on_outage))
+            limiter = AsyncLimiter(PACED, backend, name="t", on_outage=on_outage)
+            await crowd.join(range(8), limiter)
             with server.refusing_writes():
                 await crowd.run(0.15, step=0.05)
             assert (list(crowd.served), crowd.failed) == ([0], {})
-            while not all(task.done() for task in crowd.tasks.values()):
-                await asyncio.sleep(0.03)  # The breaker tries again by the real clock.
-                await crowd.run(0.1, step=0.1)
+            await recovered(lambda: limiter.peek("other"))  # The breaker keeps real time.
+            await crowd.run(2, step=0.1)
     assert list(crowd.served) == list(range(8))
     assert is_paced(crowd.served)
 

@@ -57,11 +57,12 @@ async def test_a_dead_process_holds_up_the_others_for_less_than_two_seconds(drai
 
 async def test_quota_freed_elsewhere_is_noticed_at_once(redis_url, clock):
     async with (
-        RedisBackend(redis_url, clock=clock) as here,
-        RedisBackend(redis_url, clock=clock) as there,
+        RedisBackend(redis_url, clock=clock, timeout=30) as here,
+        RedisBackend(redis_url, clock=clock, timeout=30) as there,
     ):
         crowd, limiter = Crowd(here), AsyncLimiter("1/hour", here, name="test")
         await crowd.join("ab", limiter)
+        assert crowd.served == {"a": 0}
         await AsyncLimiter("1/hour", there, name="test").reset("k")
         # The clock stands still, so only the server's message can wake it.
         await asyncio.wait_for(crowd.tasks["b"], 30)

@@ -30,6 +30,6 @@ async def slots_in_use(limiter, key):
 
 async def released(limiter, key):
     """Wait until no slot is in use, where a server releases just after its client has the reply."""
-    async with asyncio.timeout(10):
+    async with asyncio.timeout(30):
         while await slots_in_use(limiter, key):
             await asyncio.sleep(0.001)

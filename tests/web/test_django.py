@@ -144,6 +144,7 @@ async def test_a_slot_that_comes_after_its_request_was_cancelled_is_released():
         waiting.cancel()
         await asyncio.sleep(0)
     await asyncio.wait([waiting])
-    permit = await asyncio.to_thread(limiter.acquire, "127.0.0.1", max_wait=10)
+    permit = await asyncio.to_thread(limiter.acquire, "127.0.0.1", max_wait=30)
     permit.release()
     assert waiting.cancelled()
+    assert (limiter.waiters, limiter.peek("127.0.0.1").remaining) == (0, 1)

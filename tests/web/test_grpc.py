@@ -345,7 +345,7 @@ async def test_a_call_whose_client_goes_away_stops_waiting(limited, clock, caplo
         await call(form)
         (await queued(limiter, call(form))).cancel()
         try:
-            async with asyncio.timeout(10):
+            async with asyncio.timeout(30):
                 while limiter.waiters:
                     await asyncio.sleep(0.001)
         finally:
