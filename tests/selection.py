@@ -27,6 +27,9 @@ BILLING_AND_SLOTS = (
     "properties/test_leases",
 )
 ABOUT_THE_STORE = ("backends/", "cli/")
+LONG_SIMULATIONS = tuple(
+    f"waiting/test_{topic}" for topic in ("far_turns", "priorities", "starvation", "tenants")
+)
 CORE = ("limiter/", "strategies/")
 
 
@@ -64,14 +67,18 @@ def usual_share(path, store, driver):
             return each_value
         has_own_path = store in ("sqlite", "postgres") and path.startswith(BILLING_AND_SLOTS)
         return one_form if store == "redis" or has_own_path else no_form
+    if path.startswith(LONG_SIMULATIONS):
+        return {None: every_form, "memory": each_value, "redis": one_form}.get(store, no_form)
     match store:
         case None | "memory":
             return every_form
         case "redis":  # The property tests compare its Lua with the Python that memory runs.
             return each_value
-        case "sqlite" | "postgres" if path.startswith(BILLING_AND_SLOTS + ABOUT_THE_STORE):
+        case "sqlite" | "postgres" if path.startswith(ABOUT_THE_STORE):
             return each_value
         case "sqlite":
+            return each_value if path.startswith(BILLING_AND_SLOTS) else one_form
+        case "postgres" if path.startswith(BILLING_AND_SLOTS):  # It shares SQLite's rules.
             return one_form
         case "postgres" | "fakeredis" if path.startswith(CORE):
             return one_form

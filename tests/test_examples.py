@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.servers import Server
+from tests.support.servers import Server, find_server
 
 FOLDER = Path(__file__).parents[1] / "examples"
-every_example = pytest.mark.parametrize("name", sorted(path.name for path in FOLDER.glob("*.py")))
+EXAMPLES = sorted(path.name for path in FOLDER.glob("*.py"))
 
 
 def run(name, *arguments):
@@ -25,12 +25,18 @@ def check(name, *arguments):
     assert "Traceback" not in result.stderr, result.stderr
 
 
-@every_example
+def wide_if_it_runs_on_redis(name):
+    """The demo is the README's first command, so it always runs both ways."""
+    is_wide = find_server() and name != "demo.py"
+    return pytest.param(name, marks=[pytest.mark.wide] if is_wide else [])
+
+
+@pytest.mark.parametrize("name", list(map(wide_if_it_runs_on_redis, EXAMPLES)))
 def test_with_no_server(name):
     check(name)
 
 
-@every_example
+@pytest.mark.parametrize("name", EXAMPLES)
 def test_on_redis(name, server, redis_url):
     server.cli("CONFIG", "RESETSTAT")
     check(name, redis_url)
@@ -39,7 +45,7 @@ def test_on_redis(name, server, redis_url):
 
 def test_the_index_links_to_every_example():
     linked = re.findall(r"\]\((\w+\.py)\)", (FOLDER / "README.md").read_text("utf-8"))
-    assert sorted(linked) == sorted(path.name for path in FOLDER.glob("*.py"))
+    assert sorted(linked) == EXAMPLES
 
 
 def test_four_processes_send_batches(server, redis_url):
