@@ -61,6 +61,8 @@ def main(name="--help", *args):
         run(PYTHON, "examples/demo.py", *args)
     elif name == "test":
         install("test")
+        # Without cached bytecode, each of a hundred processes would compile the package again.
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
         run(PYTHON, "-m", "pytest", *(args or WHOLE_SUITE))
     elif name in scripts:
         install("test", "benchmark")

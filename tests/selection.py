@@ -27,8 +27,12 @@ BILLING_AND_SLOTS = (
     "properties/test_leases",
 )
 ABOUT_THE_STORE = ("backends/", "cli/")
-LONG_SIMULATIONS = tuple(
-    f"waiting/test_{topic}" for topic in ("far_turns", "priorities", "starvation", "tenants")
+LONG_SIMULATIONS = (
+    "waiting/test_far_turns",
+    "waiting/test_priorities",
+    "waiting/test_starvation",
+    "waiting/test_stateful",
+    "waiting/test_tenants",
 )
 CORE = ("limiter/", "strategies/")
 
