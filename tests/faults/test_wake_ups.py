@@ -38,18 +38,18 @@ def calls(server, command):
 
 
 @pytest.mark.parametrize(("verb", "left"), [("reset", 4), ("refund", 0)])
-async def test_another_process_wakes_a_waiter(connect, server, redis_url, clock, verb, left):
-    limiter, other = (connect(redis_url, backend={"clock": clock}) for _ in range(2))
+async def test_another_process_wakes_a_waiter(connect, own_server, clock, verb, left):
+    limiter, other = (connect(own_server.url, backend={"clock": clock}) for _ in range(2))
     await other.peek()
-    await until(lambda: listeners(server) == 0)
+    assert listeners(own_server) == 0
     crowd = await waiting(limiter)
-    assert listeners(server) == 1
-    server.cli("CONFIG", "RESETSTAT")
+    assert listeners(own_server) == 1
+    own_server.cli("CONFIG", "RESETSTAT")
     await (other.reset("k") if verb == "reset" else other.refund("k", cost=1))
     assert await woken(crowd) == (0, left)
-    assert (calls(server, "publish"), calls(server, "subscribe")) == (1, 0)
+    assert (calls(own_server, "publish"), calls(own_server, "subscribe")) == (1, 0)
     await limiter.backend.aclose()
-    await until(lambda: listeners(server) == 0)
+    await until(lambda: listeners(own_server) == 0)
 
 
 async def test_a_wake_up_that_was_missed_is_made_up_for(connect, own_server, clock):
@@ -63,14 +63,14 @@ async def test_a_wake_up_that_was_missed_is_made_up_for(connect, own_server, clo
     assert (calls(own_server, "publish"), calls(own_server, "subscribe")) == (0, 1)
 
 
-async def test_what_else_is_published_there_is_ignored(connect, server, redis_url, clock, caplog):
-    crowd = await waiting(connect(redis_url, backend={"clock": clock}))
-    server.cli("CONFIG", "RESETSTAT")
+async def test_what_else_is_published_there_is_ignored(connect, own_server, clock, caplog):
+    crowd = await waiting(connect(own_server.url, backend={"clock": clock}))
+    own_server.cli("CONFIG", "RESETSTAT")
     for message in "", "a b -1", b"\xff \xfe", "x " + "9" * 5000:
-        assert server.cli("PUBLISH", CHANNEL, message) >= 1
-    await connect(redis_url, backend={"clock": clock}).reset("k")
+        assert own_server.cli("PUBLISH", CHANNEL, message) == 1
+    await connect(own_server.url, backend={"clock": clock}).reset("k")
     assert await woken(crowd) == (0, 4)
-    assert calls(server, "subscribe") == 0, "the connection that got them carried the wake-up too"
+    assert calls(own_server, "subscribe") == 0, "they did not cost it its connection"
     assert not caplog.records
 
 

@@ -4,8 +4,10 @@ import os
 import subprocess
 import sys
 import tempfile
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+import psutil
 
 from tests.support.servers import HOST, free_port, wait_until
 
@@ -77,5 +79,17 @@ def running(command, ready, environment):
             wait_until(started, f"{command[0]} to start", timeout=120)
             yield
         finally:
-            process.terminate()
-            process.wait()
+            end(process)
+
+
+def end(process):
+    """Ask it to end, and then insist: Celery's pool sometimes lingers for half a minute."""
+    process.terminate()
+    try:
+        process.wait(5)
+    except subprocess.TimeoutExpired:
+        parent = psutil.Process(process.pid)
+        for each in parent, *parent.children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                each.kill()
+        process.wait()
