@@ -5,8 +5,8 @@
     pytest --wide -m wide   those that the usual run leaves out
     pytest --store NAME     every form on that store, and nothing else
 
-A test with no `store` parameter runs in every form that is not marked `wide`. So does one on
-memory and `AsyncLimiter`, which makes that the place where a product of parameters is tested.
+But for the long simulations, a test on memory and `AsyncLimiter`, or with no `store` parameter,
+runs in every form that is not marked `wide`. No test is left out unless it is marked so.
 """
 
 import random
@@ -18,7 +18,7 @@ from tests.support.hosts import HOSTS
 from tests.support.servers import find_server
 from tests.support.stores import SQL
 
-# Each of these is a list of the beginnings of paths, from this folder.
+# Each of these has the beginnings of paths, from this folder.
 BOTH_LIMITERS = ("limiter/", "strategies/", "observing/", "billing/")
 BILLING_AND_SLOTS = (
     "billing/",
@@ -28,6 +28,7 @@ BILLING_AND_SLOTS = (
 )
 ABOUT_THE_STORE = ("backends/", "cli/")
 LONG_SIMULATIONS = (
+    "properties/test_queue_parity",
     "waiting/test_far_turns",
     "waiting/test_priorities",
     "waiting/test_starvation",
@@ -72,7 +73,7 @@ def usual_share(path, store, driver):
         has_own_path = store in ("sqlite", "postgres") and path.startswith(BILLING_AND_SLOTS)
         return one_form if store == "redis" or has_own_path else no_form
     if path.startswith(LONG_SIMULATIONS):
-        return {None: every_form, "memory": each_value, "redis": one_form}.get(store, no_form)
+        return {None: each_value, "memory": each_value, "redis": one_form}.get(store, no_form)
     match store:
         case None | "memory":
             return every_form

@@ -36,7 +36,7 @@ def test_with_no_server(name):
     check(name)
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.parametrize("name", sorted(set(EXAMPLES) - {"four_processes.py"}))  # It has its own.
 def test_on_redis(name, server, redis_url):
     server.cli("CONFIG", "RESETSTAT")
     check(name, redis_url)
