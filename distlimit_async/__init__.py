@@ -2,15 +2,16 @@
 
 from typing import TYPE_CHECKING
 
-from distlimit_async import backends, calls  # noqa: F401  (it sets the path that pickles use)
+from distlimit_async import backends
 from distlimit_async._api.adaptive import AdaptiveCost
 from distlimit_async._api.blocking import Limiter
 from distlimit_async._api.limiter import AsyncLimiter
 from distlimit_async._core.usage import Usage
 from distlimit_async._engine.blocking import BlockingPermit
-from distlimit_async._engine.outage import LocalFallback
+from distlimit_async._engine.gate import LocalFallback
 from distlimit_async._engine.permit import Permit
-from distlimit_async.backends import MemoryBackend, backend_from_url
+from distlimit_async.backends import MemoryBackend
+from distlimit_async.backends.urls import backend_from_url
 from distlimit_async.decision import Decision, LimitStatus
 from distlimit_async.errors import (
     BackendMisconfigured,

@@ -1,7 +1,197 @@
-"""The path by which pickles name a decision's limits, in every release."""
+"""A call, and a backend's answer to it. Every time is in whole microseconds.
 
-from distlimit_async._core.messages import Limit
+Count, claim, booking and receipt are defined in the glossary of docs/reference.md.
+"""
 
-__all__ = ["Limit"]
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import NamedTuple
 
-Limit.__module__ = __name__
+from distlimit_async.strategies import State, Strategy
+from distlimit_async.units import FOREVER
+
+LONGEST_KEY = 200
+
+Key = str | Mapping[str, str]  # as a user gives it
+Cost = int | Mapping[str, int]  # likewise
+StoredKey = str | bytes
+Keys = tuple[StoredKey, ...]  # one for each limit, in their order
+Costs = tuple[int, ...]  # likewise
+Receipt = State  # the one that a charge left
+
+
+def stored_key(key: str) -> StoredKey:
+    """A user's text as backends get it: a plain `str`, or if it is long its SHA-256."""
+    if len(key) <= LONGEST_KEY:
+        return str.__str__(key)  # which is the value of a str enum
+    return hashlib.sha256(key.encode("utf-8", "surrogatepass")).digest()
+
+
+class Limit(NamedTuple):
+    """One of a limiter's limits. With a key it identifies a count.
+
+    A pickled decision names this class by its module, so it stays here.
+    """
+
+    namespace: str  # the limiter's name
+    name: str
+    strategy: Strategy
+    named: bool  # by the user, so that it can have keys and blocks of its own
+
+
+class Rank(NamedTuple):
+    """Orders the claims of one priority, the same way on every count. The lower goes first."""
+
+    since: int  # when it was first refused; or that of the claim that its tag let it pass
+    order: float  # its tag at the time, which breaks ties
+
+
+class Place(NamedTuple):
+    """Where a waiter stands on one count, and whom it stands for. See _core/rules/queue.py."""
+
+    tag: float | None  # None until the count has given it one
+    virtual_time: float  # the count's, when this process last heard
+    backlog: int  # the cost that waits here in its process, its own included
+    weight: float  # of all the tenants that wait here in its process
+    next_tag: float | None = None  # the lowest of those other tenants
+    claimed: bool = False  # the count has refused it before
+
+
+class Terms(NamedTuple):
+    """Who is calling, and how the call is willing to wait. The defaults do not wait."""
+
+    priority: int = 0
+    owner: int = 0  # stands for the calling limiter in this process
+    waits: bool = False
+    max_wait: int = 0  # claim a turn only if it is due within this
+    tenant: StoredKey | None = None
+    weight: float = 1.0
+    horizon: int = 0  # book a turn that is due within this
+    book_on: int | None = None  # if given, only when it is the limit of this index that binds
+    linger: int = 0  # how long the process's next call may take to follow this one
+    poll: int = 0  # how often it asks again while it is first in a queue
+    late: int = 0  # if it has overslept, the time since it last asked
+    claim: int = 0  # its claim's id; 0 has the backend make one, unless its process has one there
+    rank: Rank | None = None
+    places: Sequence[Place | None] = ()  # for each limit, if it has been in a queue
+    ahead: Costs = ()  # for an estimate: the cost before it in its own process
+    elsewhere: int = 0  # its wait on the counts that this step cannot see, as on a cluster
+
+
+NO_WAIT = Terms()
+
+
+@dataclass(slots=True)
+class Call:
+    """A request to go ahead, checked and divided among the limits. It is never changed.
+
+    Backends read the first three fields. The rest are as the user gave them, for observers.
+    """
+
+    keys: Keys
+    costs: Costs
+    terms: Terms = NO_WAIT
+    key: Key = ""
+    tenant: str | None = None
+    began: float = 0.0  # by `time.perf_counter`
+
+    def with_terms(self, terms: Terms) -> "Call":
+        return Call(self.keys, self.costs, terms, self.key, self.tenant, self.began)
+
+
+@dataclass(slots=True)
+class Status:
+    """What one limit says about a call."""
+
+    limit: Limit
+    wait: int
+    remaining: int
+    reset: int  # the time until the key is like a fresh one
+
+
+class Turn(NamedTuple):
+    """What a call that is willing to wait is told, if it has met a queue or must join one."""
+
+    # For each limit that has a queue: the tag of this call, or if it was admitted that of its
+    # tenant's next; and the count's virtual time.
+    tags: Sequence[tuple[float, float] | None]
+    delay: int = 0  # if admitted, how far ahead it was booked; if not, the least that it must wait
+    binding: int = 0  # the index of the limit that holds it up
+    renew_in: int = 0  # ask again within this, or lose the claim
+    spare: int = 0  # a call of up to this cost might pass it without delaying it
+    claim: int = 0  # the id of the claim that it now holds
+    rank: Rank | None = None
+
+
+class Answer:
+    """What a backend says of a call. Users get a `Decision`, which is made from this.
+
+    Most calls are simply admitted, and nobody looks at their figures. For those, each backend has
+    a subclass that keeps its own form of the figures until they are asked for. Every other answer
+    is a `Verdict`.
+    """
+
+    __slots__ = ()
+
+    allowed = True
+    blocked = False
+    degraded = False  # `on_outage` gave it
+    shadowed = False  # It was a denial, and `shadow` has overruled that.
+    turn: Turn | None = None
+
+    @property
+    def statuses(self) -> Sequence[Status]:
+        """One for each limit."""
+        raise NotImplementedError
+
+    def receipt(self, index: int) -> Receipt | None:
+        """That of the charge to this limit; None if there was no charge."""
+        raise NotImplementedError
+
+    def scarcest(self) -> tuple[Limit, int]:
+        """The first limit of which the least remains, and how much that is."""
+        status = min(self.statuses, key=attrgetter("remaining"))
+        return status.limit, status.remaining
+
+    def as_verdict(self) -> "Verdict":
+        """A copy whose fields can be changed."""
+        statuses = self.statuses
+        receipts = [self.receipt(index) for index in range(len(statuses))]
+        return Verdict(
+            statuses, self.allowed, self.blocked, self.turn, receipts, self.degraded, self.shadowed
+        )
+
+    @property
+    def wait(self) -> int:
+        """The time until the call fits."""
+        if self.allowed and not self.shadowed:
+            return 0
+        return max([status.wait for status in self.statuses])
+
+    @property
+    def known_wait(self) -> int:
+        """`wait`, but for any wait for slots, which is only a hint."""
+        known = (
+            each.wait
+            for each in self.statuses
+            if self.blocked or not each.limit.strategy.is_leased or each.wait > FOREVER
+        )
+        return 0 if self.allowed else max(known, default=0)
+
+
+@dataclass(slots=True)
+class Verdict(Answer):
+    """An answer that is written out in full."""
+
+    statuses: Sequence[Status] = ()
+    allowed: bool = False
+    blocked: bool = False
+    turn: Turn | None = None
+    receipts: Sequence[Receipt | None] = ()  # for each limit, if any was charged
+    degraded: bool = False
+    shadowed: bool = False
+
+    def receipt(self, index: int) -> Receipt | None:
+        return self.receipts[index] if self.receipts else None

@@ -1,7 +1,184 @@
-"""The path by which pickles name a decision, in every release."""
+"""What a limiter says about a call. Pickles name these classes by this module."""
 
-from distlimit_async._core.decision import Decision, LimitStatus
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any
 
-__all__ = ["Decision", "LimitStatus"]
+from distlimit_async.calls import Answer, Limit, Status, Verdict
+from distlimit_async.strategies import Strategy
+from distlimit_async.strategies.special_amounts import Unlimited
+from distlimit_async.units import FOREVER, SECOND
 
-Decision.__module__ = LimitStatus.__module__ = __name__
+_DENIED, _BLOCKED, _DEGRADED, _SHADOWED = 1, 2, 4, 8  # the flags in a pickle
+
+_new = object.__new__
+_FIGURES = ("allowed", "remaining", "capacity", "retry_after", "reset_after", "limit_name")
+_FLAGS = ("blocked", "degraded", "shadowed")
+
+
+@dataclass(frozen=True, slots=True)
+class LimitStatus:
+    """One limit's own part in a decision.
+
+    Attributes:
+        remaining: The largest cost that would fit this limit now, after the call.
+        capacity: What `remaining` is on a fresh key.
+        retry_after: Seconds until the call fits this limit; 0 if it does.
+        reset_after: Seconds until the key is like a fresh one under this limit.
+        strategy: The limit itself.
+    """
+
+    remaining: int
+    capacity: int
+    retry_after: float
+    reset_after: float
+    strategy: Strategy
+
+
+class Decision:
+    """The verdict on one call. It is immutable, and true when the call is allowed.
+
+    Limiters make these. Their figures are as of the moment of the call.
+    """
+
+    __slots__ = ("_answer",)
+
+    _answer: Answer
+
+    def __init__(self, limits: Sequence[Limit], pickled: Sequence[Any]) -> None:
+        """Load a pickle: the flags, then each limit's wait, remaining, reset and a `None`."""
+        flags, *figures = pickled
+        self._answer = Verdict(
+            statuses=list(map(Status, limits, figures[0::4], figures[1::4], figures[2::4])),
+            allowed=not flags & _DENIED,
+            blocked=bool(flags & _BLOCKED),
+            degraded=bool(flags & _DEGRADED),
+            shadowed=bool(flags & _SHADOWED),
+        )
+
+    def __reduce__(self) -> tuple[object, ...]:
+        statuses = self._answer.statuses
+        figures = (n for each in statuses for n in (each.wait, each.remaining, each.reset, None))
+        return Decision, (tuple(each.limit for each in statuses), (self._flags(), *figures))
+
+    def __bool__(self) -> bool:
+        return self._answer.allowed
+
+    @property
+    def allowed(self) -> bool:
+        """Whether the call goes ahead."""
+        return self._answer.allowed
+
+    @property
+    def remaining(self) -> int:
+        """The largest cost that would fit now, after this call. Of several limits, the least."""
+        _, remaining = self._answer.scarcest()
+        return remaining
+
+    @property
+    def capacity(self) -> int:
+        """What `remaining` is on a fresh key."""
+        limit, _ = self._answer.scarcest()
+        return limit.strategy.capacity
+
+    @property
+    def retry_after(self) -> float:
+        """Seconds until this same call fits; 0 if it does, and `math.inf` under an amount of 0."""
+        return _seconds(self._answer.wait)
+
+    @property
+    def reset_after(self) -> float:
+        """Seconds until the key is like a fresh one."""
+        return max([status.reset for status in self._answer.statuses]) / SECOND
+
+    @property
+    def limit_name(self) -> str:
+        """The limit with the longest wait, or else the one that `remaining` describes."""
+        answer = self._answer
+        if answer.shadowed or not answer.allowed:
+            return max(answer.statuses, key=lambda status: status.wait).limit.name
+        limit, _ = answer.scarcest()
+        return limit.name
+
+    @property
+    def limits(self) -> Mapping[str, LimitStatus]:
+        """Each limit's own figures, by name."""
+        by_name = {}
+        for status in self._answer.statuses:
+            strategy = status.limit.strategy
+            wait, reset = _seconds(status.wait), status.reset / SECOND
+            figures = LimitStatus(status.remaining, strategy.capacity, wait, reset, strategy)
+            by_name[status.limit.name] = figures
+        return MappingProxyType(by_name)
+
+    @property
+    def blocked(self) -> bool:
+        """Whether `block` denied the call."""
+        return self._answer.blocked
+
+    @property
+    def degraded(self) -> bool:
+        """Whether `on_outage` decided, because the backend could not."""
+        return self._answer.degraded
+
+    @property
+    def shadowed(self) -> bool:
+        """Whether the call would have been denied but for `shadow`."""
+        return self._answer.shadowed
+
+    def as_dict(self) -> dict[str, Any]:
+        """The fields as plain values for strict JSON, in which whatever is infinite is None."""
+        scarcest, _ = self._answer.scarcest()
+        limits = {
+            name: _plain_figures(status, status.strategy) | {"strategy": repr(status.strategy)}
+            for name, status in self.limits.items()
+        }
+        return {
+            "allowed": self.allowed,
+            **_plain_figures(self, scarcest.strategy),
+            **{name: getattr(self, name) for name in ("limit_name", *_FLAGS)},
+            "limits": limits,
+        }
+
+    def __eq__(self, other: object) -> bool:
+        return self._values() == other._values() if type(other) is Decision else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._values())
+
+    def __repr__(self) -> str:
+        shown = [*_FIGURES, *(flag for flag in _FLAGS if getattr(self, flag))]
+        return f"{type(self).__name__}({', '.join(f'{n}={getattr(self, n)!r}' for n in shown)})"
+
+    def _values(self) -> tuple[object, ...]:
+        return self._flags(), *self.limits.items()
+
+    def _flags(self) -> int:
+        return (
+            _DENIED * (not self.allowed)
+            | _BLOCKED * self.blocked
+            | _DEGRADED * self.degraded
+            | _SHADOWED * self.shadowed
+        )
+
+
+def decision_from(answer: Answer) -> Decision:
+    decision = _new(Decision)  # Its constructor is for pickles.
+    decision._answer = answer
+    return decision
+
+
+def _seconds(wait: int) -> float:
+    return math.inf if wait > FOREVER else wait / SECOND
+
+
+def _plain_figures(figures: Decision | LimitStatus, strategy: Strategy) -> dict[str, Any]:
+    is_unlimited = isinstance(strategy, Unlimited)
+    return {
+        "remaining": None if is_unlimited else figures.remaining,
+        "capacity": None if is_unlimited else figures.capacity,
+        "retry_after": None if figures.retry_after == math.inf else figures.retry_after,
+        "reset_after": figures.reset_after,
+    }

@@ -12,12 +12,11 @@ Example:
 """
 
 import inspect
-import logging
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
-from distlimit_async._core.decision import DEGRADED, DENIED, SHADOWED, Decision
-from distlimit_async._core.policy import Key
+from distlimit_async.calls import Key
+from distlimit_async.decision import Decision
 
 __all__ = [
     "Allowed",
@@ -37,8 +36,6 @@ __all__ = [
     "ThresholdCrossed",
     "Waited",
 ]
-
-_log = logging.getLogger("distlimit_async")
 
 
 @dataclass(frozen=True, slots=True)
@@ -199,36 +196,3 @@ def checked_observers(observers: Iterable[Observer]) -> tuple[Observer, ...]:
         if not callable(observer) or inspect.iscoroutinefunction(observer):
             raise TypeError(f"observers must be plain (not async) functions, not {observer!r}")
     return found
-
-
-def _kind_of(flags: int) -> type[Decided]:
-    if flags & (DEGRADED | SHADOWED):
-        return Degraded if flags & DEGRADED else Shadowed
-    return Denied if flags & DENIED else Allowed
-
-
-# A frozen dataclass's own `__init__` takes as long as a decision, so the slots are set directly.
-_set_limiter, _set_key, _set_decision, _set_seconds = (
-    getattr(Decided, field.name).__set__ for field in fields(Decided)
-)
-
-
-def publish_decision(
-    observers: Iterable[Observer], limiter: str, key: Key, decision: Decision, seconds: float | None
-) -> None:
-    """Tell each observer of a verdict."""
-    event = object.__new__(_kind_of(decision._flags) if decision._flags else Allowed)
-    _set_limiter(event, limiter)
-    _set_key(event, key)
-    _set_decision(event, decision)
-    _set_seconds(event, seconds)
-    publish(observers, event)
-
-
-def publish(observers: Iterable[Observer], event: Event) -> None:
-    """Tell each observer. One that raises is logged, and harms no call."""
-    for observer in observers:
-        try:
-            observer(event)
-        except Exception:
-            _log.exception("observer %r failed on %s", observer, type(event).__name__)

@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from distlimit_async._api.base import BaseLimiter, every_limiter
 from distlimit_async._core.clock import ManualClock
-from distlimit_async._engine.admission import admission_for
 from distlimit_async._engine.engine import Engine
 from distlimit_async.backends.base import Backend
 from distlimit_async.backends.memory import MemoryBackend
@@ -42,8 +41,11 @@ def isolated(*limiters: BaseLimiter, clock: ManualClock | None = None) -> Iterat
     if not isinstance(clock, ManualClock):
         raise TypeError(f"clock must be a ManualClock, not {clock!r}")
     fresh: dict[Backend, Backend] = defaultdict(lambda: MemoryBackend(clock=clock))
-    engines = {limiter._admission.engine for limiter in limiters or every_limiter}
-    stand_ins = {engine: replace(engine, backend=fresh[engine.backend]) for engine in engines}
+    engines = {limiter._engine for limiter in limiters or every_limiter}
+    stand_ins = {
+        engine: type(engine)(replace(engine.options, backend=fresh[engine.options.backend]))
+        for engine in engines
+    }
     _move(stand_ins)
     try:
         yield clock
@@ -53,5 +55,5 @@ def isolated(*limiters: BaseLimiter, clock: ManualClock | None = None) -> Iterat
 
 def _move(engines: dict[Engine, Engine]) -> None:
     for limiter in every_limiter:
-        if engine := engines.get(limiter._admission.engine):
-            limiter._admission = admission_for(engine, limiter._policy)
+        if engine := engines.get(limiter._engine):
+            limiter._engine, limiter._tier = engine, engine.tiers.for_policy(limiter._policy)

@@ -3,14 +3,15 @@
 import math
 from collections.abc import Iterable, Mapping
 from types import MappingProxyType
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from distlimit_async._core.policy import Amounts, Limits, Policy, StrategyFactory, checked_name
 from distlimit_async._core.weak_set import WeakSet
-from distlimit_async._engine.admission import Admission
 from distlimit_async._engine.engine import Engine
-from distlimit_async._engine.outage import GuardedPlan, OnOutage
+from distlimit_async._engine.gate import OnOutage
+from distlimit_async._engine.options import Options
 from distlimit_async._engine.thresholds import WarnAt, check_names, checked_shares
+from distlimit_async._engine.tier import Tier
 from distlimit_async.backends.base import Backend
 from distlimit_async.backends.memory import MemoryBackend
 from distlimit_async.events import Observer, checked_observers
@@ -24,7 +25,6 @@ class BaseLimiter:
     """A limiter's options and limits. `AsyncLimiter` describes the arguments."""
 
     _engine_type = Engine
-    _admission: Admission
 
     def __init__(
         self,
@@ -56,7 +56,7 @@ class BaseLimiter:
             raise TypeError(f"strategy must be a class such as TokenBucket, not {strategy!r}")
         if not isinstance(shadow, bool):
             raise TypeError(f"shadow must be True or False, not {shadow!r}")
-        engine = self._engine_type(
+        options = Options(
             name="default" if name is None else checked_name("name", name),
             backend=backend or MemoryBackend(),
             strategy=strategy,
@@ -67,19 +67,19 @@ class BaseLimiter:
             observers=checked_observers(observers),
             warn_at=checked_shares(warn_at),
         )
-        self._admission = engine.admission(limits)
-        check_names(engine.warn_at, self._policy.strategies)
-        every_limiter.add(self)
+        engine = self._engine_type(options)
+        self._set_up(engine, engine.tiers.new(limits))
+        check_names(options.warn_at, self._policy.strategies)
 
     @property
     def name(self) -> str:
         """The namespace of the keys."""
-        return self._admission.engine.name
+        return self._engine.options.name
 
     @property
     def backend(self) -> Backend:
         """Where the counts are kept."""
-        return self._admission.engine.backend
+        return self._engine.options.backend
 
     @property
     def limits(self) -> Mapping[str, Strategy]:
@@ -89,21 +89,24 @@ class BaseLimiter:
     @property
     def shadow(self) -> bool:
         """Whether every call is let through."""
-        return self._admission.engine.shadow
+        return self._engine.options.shadow
 
     @property
     def waiters(self) -> int:
         """How many calls are waiting in this process."""
-        return self._admission.engine.scheduler.size(self._policy)
+        return self._engine.scheduler.size(self._policy)
 
     def __repr__(self) -> str:
         kind = type(self).__name__
         return f"<{kind} {self.name!r} {self._policy.strategies} on {self.backend!r}>"
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __getstate__(self) -> dict[str, Any]:
         """A copy shares the counts, and so does a pickle if its backend can be pickled."""
+        return cast(dict[str, Any], super().__getstate__()) | {"_tier": self._policy}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        every_limiter.add(self)
+        self._set_up(self._engine, self._engine.tiers.for_policy(state["_tier"]))
 
     def with_limits(self, limits: Limits) -> Self:
         """A limiter with other limits and the same name, backend and options: a tier.
@@ -115,10 +118,7 @@ class BaseLimiter:
         Raises:
             TypeError, ValueError: A limit is not valid.
         """
-        tier = object.__new__(type(self))
-        tier._admission = self._admission.engine.tier(limits)
-        every_limiter.add(tier)
-        return tier
+        return self._with_tier(self._engine.tiers.with_limits(limits))
 
     def with_amounts(self, amounts: Amounts) -> Self:
         """A tier that changes only these amounts, and so shares every count: a plan.
@@ -135,10 +135,7 @@ class BaseLimiter:
         Example:
             pro = free.with_amounts({"quota": 50_000})
         """
-        tier, parent = object.__new__(type(self)), self._admission
-        tier._admission = parent.engine.resized(parent, amounts)
-        every_limiter.add(tier)
-        return tier
+        return self._with_tier(self._engine.tiers.with_amounts(self._tier, amounts))
 
     def update(self, limits: Limits) -> None:
         """Change this limiter's limits while it runs. Its waiters are judged again.
@@ -151,13 +148,18 @@ class BaseLimiter:
         Raises:
             TypeError, ValueError: A limit is not valid. The old limits then stay.
         """
-        engine = self._admission.engine
-        self._admission = engine.admission(limits)
-        engine.scheduler.limits_changed()
+        self._tier = self._engine.tiers.new(limits)
+        self._engine.scheduler.limits_changed()
 
     @property
     def _policy(self) -> Policy:
-        return self._admission.policy
+        return self._tier.policy
 
-    def _current_plan(self) -> GuardedPlan:
-        return self._admission.plan
+    def _with_tier(self, tier: Tier) -> Self:
+        limiter = object.__new__(type(self))
+        limiter._set_up(self._engine, tier)
+        return limiter
+
+    def _set_up(self, engine: Engine, tier: Tier) -> None:
+        self._engine, self._tier = engine, tier
+        every_limiter.add(self)

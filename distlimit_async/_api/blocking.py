@@ -4,20 +4,17 @@ from collections.abc import Callable
 
 from distlimit_async._api.adaptive import AdaptiveCost
 from distlimit_async._api.base import BaseLimiter
-from distlimit_async._api.blocks import BlockingBlocks
+from distlimit_async._api.context import BlockingContext
 from distlimit_async._api.limiter import AsyncLimiter
 from distlimit_async._api.throttle import BlockingThrottle, P, R
-from distlimit_async._api.timed_throttle import BlockingTimedThrottle
-from distlimit_async._core.decision import Decision
-from distlimit_async._core.messages import NO_WAIT
-from distlimit_async._core.policy import Cost, Key
 from distlimit_async._core.stepping import blocking, run_blocking
 from distlimit_async._engine.blocking import BlockingEngine, BlockingPermit
-from distlimit_async._engine.terms import USUAL_PRIORITY, without_waiting
+from distlimit_async.calls import Cost, Key
+from distlimit_async.decision import Decision
 from distlimit_async.units import Duration
 
 
-class Limiter(BaseLimiter, BlockingBlocks):
+class Limiter(BaseLimiter, BlockingContext):
     """`AsyncLimiter` for code that is not async: the same arguments and verbs, but they block.
 
     Any number of threads may share one, and it may be made before a fork. With the same name and
@@ -56,9 +53,7 @@ class Limiter(BaseLimiter, BlockingBlocks):
             TypeError: The call would take a slot, which needs `acquire(max_wait=0)`.
             BackendUnavailable: There is an outage, and `on_outage` is "raise".
         """
-        terms = NO_WAIT if priority is USUAL_PRIORITY else without_waiting(priority)
-        answer = self._admission.try_acquire(key, cost, terms)
-        return answer if isinstance(answer, Decision) else run_blocking(answer)  # type: ignore[arg-type]
+        return run_blocking(AsyncLimiter.try_acquire(self, key, cost=cost, priority=priority))  # type: ignore[arg-type]
 
     def acquire(
         self,
@@ -132,11 +127,9 @@ class Limiter(BaseLimiter, BlockingBlocks):
             @limiter.throttle(lambda user, text: user.id)
             def translate(user, text): ...
         """
-        if isinstance(cost, AdaptiveCost):
-            return BlockingTimedThrottle(self, key, cost, max_wait, priority, tenant, weight)
         return BlockingThrottle(self, key, cost, max_wait, priority, tenant, weight)
 
-    def _acquire_for_block(self) -> BlockingPermit:
+    def _acquire_on_entry(self) -> BlockingPermit:
         return self.acquire()
 
     def __call__(self, function: Callable[P, R]) -> Callable[P, R]:

@@ -5,21 +5,20 @@ from typing import Any
 
 from distlimit_async._api.adaptive import AdaptiveCost
 from distlimit_async._api.base import BaseLimiter
-from distlimit_async._api.blocks import AsyncBlocks
+from distlimit_async._api.context import AsyncContext
 from distlimit_async._api.throttle import P, R, Throttle
-from distlimit_async._api.timed_throttle import TimedThrottle
-from distlimit_async._core.decision import Decision
-from distlimit_async._core.messages import NO_WAIT
-from distlimit_async._core.policy import Cost, Key
+from distlimit_async._core.changes import Charge, Read, Refund, Reset
 from distlimit_async._core.ticket import read as read_ticket
 from distlimit_async._core.usage import Usage, usage_from
 from distlimit_async._engine import tickets
 from distlimit_async._engine.permit import Permit
-from distlimit_async._engine.terms import USUAL_PRIORITY, USUAL_WEIGHT, without_waiting
+from distlimit_async._engine.terms import without_waiting
+from distlimit_async.calls import Cost, Key
+from distlimit_async.decision import Decision
 from distlimit_async.units import CENTURY, Duration, microseconds
 
 
-class AsyncLimiter(BaseLimiter, AsyncBlocks):
+class AsyncLimiter(BaseLimiter, AsyncContext):
     """Decides, key by key, whether calls fit within one or more limits.
 
     Nothing ties it to an event loop, a thread or a process, so it can be made at module level.
@@ -68,9 +67,12 @@ class AsyncLimiter(BaseLimiter, AsyncBlocks):
             if not (decision := await limiter.try_acquire(user.id)):
                 return f"Try again in {decision.retry_after} s"
         """
-        terms = NO_WAIT if priority is USUAL_PRIORITY else without_waiting(priority)
-        answer = self._admission.try_acquire(key, cost, terms)
-        return answer if isinstance(answer, Decision) else await answer
+        engine, tier = self._engine, self._tier
+        call = tier.policy.call(key, cost, without_waiting(priority))
+        if tier.policy.slot_limits:  # A decision cannot be released.
+            tier.policy.refuse_slots("try_acquire", (i for i, n in enumerate(call.costs) if n))
+        answer = await engine.ask(tier, call)
+        return engine.decide(tier, call, answer)
 
     async def acquire(
         self,
@@ -85,8 +87,8 @@ class AsyncLimiter(BaseLimiter, AsyncBlocks):
         """Wait until the call fits, then charge it.
 
         A call that is cancelled while it waits, for its turn or for the backend, is not charged.
-        In process, a call that fits at once does not yield to the event loop, so a cancellation
-        that is already pending takes effect only at the caller's next `await`.
+        In process, a call that fits at once need not yield to the event loop, so a cancellation
+        that is already pending may take effect only at the caller's next `await`.
 
         Args:
             key: Whose quota to use, such as a user id; or a key for each named limit.
@@ -109,19 +111,9 @@ class AsyncLimiter(BaseLimiter, AsyncBlocks):
             permit = await llm.acquire("gpt", cost={"tokens": 4_000}, max_wait=30)
             await permit.settle({"tokens": 1_250})
         """
-        admission = self._admission
-        reader = admission.engine.terms
-        if (
-            max_wait is None
-            and tenant is None
-            and priority is USUAL_PRIORITY
-            and weight is USUAL_WEIGHT
-        ):
-            terms = reader.for_plain_key if isinstance(key, str) else reader.for_mapping_key
-        else:
-            terms = reader.read(key, max_wait, priority, tenant, weight)
-        answer = admission.acquire(key, cost, terms, tenant, self)
-        return answer if isinstance(answer, Permit) else await answer
+        engine, tier = self._engine, self._tier
+        terms = engine.terms.read(tier.policy, key, max_wait, priority, tenant, weight)
+        return await engine.acquire(self, tier, tier.policy.call(key, cost, terms, tenant), cost)
 
     async def peek(self, key: Key = "", *, cost: Cost = 1, priority: int = 0) -> Decision:
         """Say what `try_acquire` would. Nothing is charged, so `remaining` is what is there.
@@ -135,7 +127,10 @@ class AsyncLimiter(BaseLimiter, AsyncBlocks):
             CostTooLarge: The cost is more than a limit holds.
             BackendUnavailable: There is an outage, and `on_outage` is "raise".
         """
-        return await self._admission.peek(key, cost, without_waiting(priority))
+        engine, tier = self._engine, self._tier
+        call = tier.policy.call(key, cost, without_waiting(priority))
+        answer = await engine.ask(tier, call, write=False)
+        return engine.decide(tier, call, answer, is_peek=True)
 
     def throttle(
         self,
@@ -171,11 +166,9 @@ class AsyncLimiter(BaseLimiter, AsyncBlocks):
             @limiter.throttle(lambda user, text: user.id, tenant=lambda user, text: user.org)
             async def translate(user, text): ...
         """
-        if isinstance(cost, AdaptiveCost):
-            return TimedThrottle(self, key, cost, max_wait, priority, tenant, weight)
         return Throttle(self, key, cost, max_wait, priority, tenant, weight)
 
-    def _acquire_for_block(self) -> Awaitable[Permit]:
+    def _acquire_on_entry(self) -> Awaitable[Permit]:
         return self.acquire()
 
     def __call__(
@@ -194,8 +187,10 @@ class AsyncLimiter(BaseLimiter, AsyncBlocks):
             TypeError: It would charge slots, which only a permit can hold.
             BackendUnavailable: There is an outage, and `on_outage` is "raise" or "deny".
         """
-        plan = self._admission.plan
-        await plan.adjust(plan.policy.cost_changes("charge", key, cost), key)
+        tier = self._tier
+        charges = [Charge(*each) for each in tier.policy.adjustments("charge", key, cost)]
+        for charge, receipt in zip(charges, await tier.gate.count(charges), strict=False):
+            tier.reporter.charged(charge.index, charge.key, charge.cost, receipt, key)
 
     async def refund(self, key: Key = "", *, cost: Cost) -> None:
         """Give back the most recent usage, never beyond a fresh key.
@@ -210,8 +205,10 @@ class AsyncLimiter(BaseLimiter, AsyncBlocks):
             TypeError: It would refund slots, which only their permit can release.
             BackendUnavailable: There is an outage, and `on_outage` is "raise" or "deny".
         """
-        plan = self._admission.plan
-        await plan.adjust(plan.policy.cost_changes("refund", key, cost), key)
+        tier = self._tier
+        await tier.gate.count(
+            [Refund(*each) for each in tier.policy.adjustments("refund", key, cost)]
+        )
 
     async def settle(self, ticket: str, cost: Cost) -> bool:
         """Make `cost` the real total of the ticket's call, by the rules of `Permit.settle`.
@@ -227,13 +224,14 @@ class AsyncLimiter(BaseLimiter, AsyncBlocks):
             True once the total is stored; False if an outage kept that from being confirmed.
 
         Raises:
-            ValueError: The ticket is damaged, over 7 days old, or another limiter's.
+            ValueError: The ticket is damaged, over 7 days old, or another limiter's. Or a full
+                `MemoryBackend` has had to forget an earlier settlement of it.
         """
-        admission, call = self._admission, read_ticket(ticket)
-        totals = tickets.checked_totals(admission.plan, call, cost)
-        if amounts := tickets.changed_amounts(admission.policy, call):
-            admission = admission.engine.resized(admission, amounts)
-        return await tickets.settle(admission.plan, call, totals)
+        tier, issued = self._tier, read_ticket(ticket)
+        totals = tickets.checked_totals(tier, issued, cost)
+        if amounts := tickets.changed_amounts(tier.policy, issued):
+            tier = self._engine.tiers.with_amounts(tier, amounts)
+        return await tickets.settle(tier, issued, totals)
 
     async def usage(self, key: Key = "") -> Mapping[str, Usage]:
         """What the key has used of each limit, by name, whatever blocks and waiters there are.
@@ -244,11 +242,10 @@ class AsyncLimiter(BaseLimiter, AsyncBlocks):
         Raises:
             BackendUnavailable: There is an outage, whatever `on_outage` says.
         """
-        plan = self._admission.plan
-        changes = plan.policy.changes("read", key)
-        by_name = {}
-        for change, reading in zip(changes, await plan.adjust_shared(changes), strict=True):
-            limit = plan.policy.limits[change.index]
+        tier, by_name = self._tier, {}
+        reads = [Read(*each) for each in tier.policy.named_keys(key).items()]
+        for read, reading in zip(reads, await tier.gate.counts.adjust(reads), strict=True):
+            limit = tier.policy.limits[read.index]
             by_name[limit.name] = usage_from(reading, limit.strategy)
         return by_name
 
@@ -261,8 +258,8 @@ class AsyncLimiter(BaseLimiter, AsyncBlocks):
         Raises:
             BackendUnavailable: There is an outage, whatever `on_outage` says.
         """
-        plan = self._admission.plan
-        await plan.administer(plan.policy.changes("reset", key))
+        tier = self._tier
+        await tier.gate.administer([Reset(*each) for each in tier.policy.named_keys(key).items()])
 
     async def block(self, key: Key, seconds: Duration) -> None:
         """Deny the key for a time, in every process. It never shortens a longer block.
@@ -274,8 +271,8 @@ class AsyncLimiter(BaseLimiter, AsyncBlocks):
         Raises:
             BackendUnavailable: There is an outage, whatever `on_outage` says.
         """
-        plan, span = self._admission.plan, min(microseconds("seconds", seconds), CENTURY)
-        await plan.administer(plan.policy.block_changes(key, span))
+        tier, duration = self._tier, min(microseconds("seconds", seconds), CENTURY)
+        await tier.gate.administer(tier.policy.blocks(key, duration))
 
     async def unblock(self, key: Key) -> None:
         """Lift the key's block, if it has one.
@@ -286,5 +283,5 @@ class AsyncLimiter(BaseLimiter, AsyncBlocks):
         Raises:
             BackendUnavailable: There is an outage, whatever `on_outage` says.
         """
-        plan = self._admission.plan
-        await plan.administer(plan.policy.unblock_changes(key))
+        tier = self._tier
+        await tier.gate.administer(tier.policy.unblocks(key))

@@ -2,27 +2,21 @@
 
 import functools
 import inspect
-from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any, Generic, NoReturn, ParamSpec, Protocol, TypeVar
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from contextlib import contextmanager
+from typing import Any, Generic, NoReturn, ParamSpec, Protocol, TypeVar, cast
 
-from distlimit_async._api.adaptive import HasLimits
-from distlimit_async._api.blocks import AsyncBlocks, BlockingBlocks
-from distlimit_async._core.policy import Cost, Key
+from distlimit_async._api.adaptive import AdaptiveCost, HasLimits
+from distlimit_async._api.context import AsyncContext, BlockingContext
 from distlimit_async._engine.blocking import BlockingPermit
 from distlimit_async._engine.permit import Permit, holds_slots
-from distlimit_async._engine.terms import (
-    USUAL_PRIORITY,
-    USUAL_WEIGHT,
-    checked_priority,
-    checked_tenant,
-    checked_weight,
-    unless_usual,
-)
-from distlimit_async.units import Duration, microseconds
+from distlimit_async._engine.terms import check_terms
+from distlimit_async.calls import Cost, Key
+from distlimit_async.units import Duration
 
 P = ParamSpec("P")
 R = TypeVar("R")
-Acquired = TypeVar("Acquired", covariant=True)  # a permit, or an awaitable of one
+Acquired = TypeVar("Acquired", covariant=True)  # a permit for blocking code, else its awaitable
 
 
 class Acquirer(HasLimits, Protocol[Acquired]):
@@ -32,20 +26,23 @@ class Acquirer(HasLimits, Protocol[Acquired]):
         *,
         cost: Cost,
         max_wait: Duration | None,
-        priority: int = ...,
-        tenant: str | None = ...,
-        weight: float = ...,
+        priority: int,
+        tenant: str | None,
+        weight: float,
     ) -> Acquired: ...
 
 
-class AcquireArguments(Generic[Acquired]):
-    """The arguments of a call to `acquire`, some of which may be functions."""
+class _Throttle(Generic[Acquired]):
+    """The arguments of a call to `acquire`, some of which may be functions.
+
+    If the cost is an `AdaptiveCost`, that is told the time of each call that succeeds.
+    """
 
     def __init__(
         self,
         limiter: Acquirer[Acquired],
         key: Key | Callable[..., Key],
-        cost: Cost | Callable[..., Cost],
+        cost: Cost | Callable[..., Cost] | AdaptiveCost,
         max_wait: Duration | None,
         priority: int | Callable[..., int],
         tenant: str | Callable[..., str | None] | None,
@@ -57,59 +54,33 @@ class AcquireArguments(Generic[Acquired]):
                 f"key must be a str or a plain function, not the `async def` {key!r}; "
                 "to decorate that, write @limiter.throttle() with its parentheses"
             )
-        if max_wait is not None:
-            microseconds("max_wait", max_wait)
-        if priority is not USUAL_PRIORITY and not callable(priority):
-            checked_priority(priority)
-        if tenant is not None and not callable(tenant):
-            checked_tenant(tenant)
-        if weight is not USUAL_WEIGHT and not callable(weight):
-            checked_weight(weight)
+        check_terms(max_wait, priority, tenant, weight)
         self._limiter, self._key, self._cost = limiter, key, cost
         self._max_wait, self._priority = max_wait, priority
         self._tenant, self._weight = tenant, weight
+        self._adaptive = cost if isinstance(cost, AdaptiveCost) else None
 
-    def _acquire_for_block(self) -> Acquired:
-        return self._acquire(self._cost, refuse_function)
+    def _acquire_on_entry(self) -> Acquired:
+        return self._acquire(_refuse_function, endpoint="")
 
-    def _acquire(
-        self, cost: Cost | Callable[..., Cost], call: Callable[[Callable[..., Any]], Any]
-    ) -> Acquired:
-        """`call` gives the value of an argument that is a function."""
-        key, priority, tenant, weight = self._key, self._priority, self._tenant, self._weight
-        own_key = call(key) if callable(key) else key
-        own_cost = call(cost) if callable(cost) else cost
-        if priority is USUAL_PRIORITY and tenant is None and weight is USUAL_WEIGHT:
-            return self._limiter.acquire(own_key, cost=own_cost, max_wait=self._max_wait)
+    def _acquire(self, value_of: Callable[[Callable[..., Any]], Any], endpoint: str) -> Acquired:
+        """`value_of` is given each argument that is a function."""
+        key, cost, priority = self._key, self._cost, self._priority
+        tenant, weight = self._tenant, self._weight
+        if isinstance(cost, AdaptiveCost):
+            cost = cost.cost(cost.endpoint or endpoint, self._limiter)
         return self._limiter.acquire(
-            own_key,
-            cost=own_cost,
+            value_of(key) if callable(key) else key,
+            cost=value_of(cost) if callable(cost) else cost,
             max_wait=self._max_wait,
-            **unless_usual(
-                call(priority) if callable(priority) else priority,
-                call(tenant) if callable(tenant) else tenant,
-                call(weight) if callable(weight) else weight,
-            ),
+            priority=value_of(priority) if callable(priority) else priority,
+            tenant=value_of(tenant) if callable(tenant) else tenant,
+            weight=value_of(weight) if callable(weight) else weight,
         )
 
 
-def refuse_function(function: object) -> NoReturn:
-    raise TypeError(
-        "key and cost may be functions only when throttle decorates one, and so may priority, "
-        f"tenant and weight; a `with` block has no arguments for {function!r}"
-    )
-
-
-def _refuse_generator(function: object, block: str) -> None:
-    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-        raise TypeError(
-            f"{function!r} is a generator, which unlike a plain `def` or `async def` runs only "
-            f"after a decorator has returned; write `{block} limiter.throttle():` in its body"
-        )
-
-
-class Throttle(AcquireArguments[Awaitable[Permit]], AsyncBlocks):
-    """A call to `acquire`, made on entering a block or a decorated function.
+class Throttle(_Throttle[Awaitable[Permit]], AsyncContext):
+    """A call to `acquire`, made on entering a `with` statement or a decorated function.
 
     One can be reused, and shared between tasks. Leaving releases slots, and never refunds a rate.
     """
@@ -118,20 +89,21 @@ class Throttle(AcquireArguments[Awaitable[Permit]], AsyncBlocks):
         self, function: Callable[P, Coroutine[Any, Any, R]]
     ) -> Callable[P, Coroutine[Any, Any, R]]:
         _refuse_generator(function, "async with")
-        if not inspect.iscoroutinefunction(function):
+        if not inspect.iscoroutinefunction(cast(object, function)):
             raise TypeError(
                 f"only an `async def` function can be throttled by an AsyncLimiter, not "
                 f"{function!r}; for a plain function, use a Limiter"
             )
-        return functools.wraps(function)(self._wrap(function))
+        endpoint = _endpoint_of(function)
 
-    def _wrap(
-        self, function: Callable[P, Coroutine[Any, Any, R]]
-    ) -> Callable[P, Coroutine[Any, Any, R]]:
+        @functools.wraps(function)
         async def throttled(*args: P.args, **kwargs: P.kwargs) -> R:
-            permit = await self._acquire(self._cost, lambda given: given(*args, **kwargs))
+            permit = await self._acquire(lambda given: given(*args, **kwargs), endpoint)
             try:
-                return await function(*args, **kwargs)
+                if self._adaptive is None:
+                    return await function(*args, **kwargs)
+                with _timing(self._adaptive, endpoint):
+                    return await function(*args, **kwargs)
             finally:
                 if holds_slots(permit):
                     await permit.release()
@@ -139,7 +111,7 @@ class Throttle(AcquireArguments[Awaitable[Permit]], AsyncBlocks):
         return throttled
 
 
-class BlockingThrottle(AcquireArguments[BlockingPermit], BlockingBlocks):
+class BlockingThrottle(_Throttle[BlockingPermit], BlockingContext):
     """The same for a `Limiter`. One can be shared between threads."""
 
     def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
@@ -155,14 +127,44 @@ class BlockingThrottle(AcquireArguments[BlockingPermit], BlockingBlocks):
                     f"a Limiter would block the event loop of the `async def` {function!r}; "
                     "use an AsyncLimiter"
                 )
-        return functools.wraps(function)(self._wrap(function))
+        endpoint = _endpoint_of(function)
 
-    def _wrap(self, function: Callable[P, R]) -> Callable[P, R]:
+        @functools.wraps(function)
         def throttled(*args: P.args, **kwargs: P.kwargs) -> R:
-            permit = self._acquire(self._cost, lambda given: given(*args, **kwargs))
+            permit = self._acquire(lambda given: given(*args, **kwargs), endpoint)
             try:
-                return function(*args, **kwargs)
+                if self._adaptive is None:
+                    return function(*args, **kwargs)
+                with _timing(self._adaptive, endpoint):
+                    return function(*args, **kwargs)
             finally:
                 permit.release()
 
         return throttled
+
+
+@contextmanager
+def _timing(adaptive: AdaptiveCost, endpoint: str) -> Iterator[None]:
+    began = adaptive.clock()
+    yield
+    adaptive.record_since(adaptive.endpoint or endpoint, began)
+
+
+def _endpoint_of(function: Callable[..., object]) -> str:
+    name = getattr(function, "__qualname__", repr(function))  # a partial has no name
+    return f"{getattr(function, '__module__', None)}.{name}"
+
+
+def _refuse_function(function: object) -> NoReturn:
+    raise TypeError(
+        "key and cost may be functions only when throttle decorates one, and so may priority, "
+        f"tenant and weight; a `with` statement has no arguments for {function!r}"
+    )
+
+
+def _refuse_generator(function: object, statement: str) -> None:
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise TypeError(
+            f"{function!r} is a generator, which unlike a plain `def` or `async def` runs only "
+            f"after a decorator has returned; write `{statement} limiter.throttle():` in its body"
+        )

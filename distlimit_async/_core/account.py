@@ -1,85 +1,161 @@
-"""The charges of one call, and the steps that bring them to a new total."""
+"""The charges of one call on one count, and the steps that bring them to a new total.
 
-from collections.abc import Mapping, Sequence
+A higher total is a new charge, and a lower one gives back the newest charges first. A stream may
+raise its total thousands of times, so beyond `FEW_DEBITS` the account joins them up:
+
+- Two charges become one if they lapse together, if neither can be given back, or if the strategy
+  keeps one sum, as a bucket does. The joint one is as old as the first, so gives back no more.
+- A log keeps an entry for each charge, and a receipt finds only one entry. There a raise moves
+  the last charge into its own entry, if both fall in the same one of the period's `SLICES`. That
+  cost then counts up to one slice longer, and never less long.
+
+account.lua is the twin of this module, for the accounts that Redis keeps for tickets.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from distlimit_async._core.messages import Change, Keys, StoredKey
-from distlimit_async.strategies import State, Strategy
-from distlimit_async.strategies.base import LAPSE
+from distlimit_async._core.changes import Charge, GiveBack, TopUp
+from distlimit_async.calls import Receipt, StoredKey
+from distlimit_async.strategies import Strategy
+from distlimit_async.strategies.base import GENERATION, LAPSE, STAMP
+
+FEW_DEBITS = 8
+SLICES = 16
 
 
 @dataclass(slots=True)
-class Charge:
-    """One charge to one limit."""
+class Debit:
+    """One of a call's charges."""
 
-    index: int
     held: int  # how much of it has not been given back
-    receipt: Any = None  # None while it is on its way, and for ever if its reply was lost
+    receipt: Receipt | None  # None while it is on its way, and for ever if its reply was lost
 
 
-Step = tuple[Change, Charge]
+@dataclass(slots=True)
+class Step:
+    change: Charge | TopUp | GiveBack
+    debit: Debit  # the one that it makes or reduces
 
 
 class Account:
-    """The charges that one store holds for a call, oldest first."""
+    """A call's debits, oldest first."""
 
-    __slots__ = ("charges", "keys")
+    __slots__ = ("_index", "_key", "_strategy", "debits")
 
-    def __init__(self, keys: Keys | Mapping[int, StoredKey], charges: list[Charge]) -> None:
-        self.keys, self.charges = keys, charges
+    def __init__(self, index: int, key: StoredKey, strategy: Strategy, debits: list[Debit]) -> None:
+        self._index, self._key, self._strategy, self.debits = index, key, strategy, debits
 
-    def held(self, index: int) -> int:
-        return sum(charge.held for charge in self.charges if charge.index == index)
+    @property
+    def held(self) -> int:
+        return sum(debit.held for debit in self.debits)
 
-    def begin(self, totals: Mapping[int, int]) -> list[Step]:
-        """The steps to these totals, entered as done, so that a call meanwhile repeats none."""
+    def begin(self, total: int) -> list[Step]:
+        """The steps to this total, entered as done, so that a call meanwhile repeats none."""
         steps: list[Step] = []
-        for index, left in totals.items():
-            for charge in self.charges:
-                if charge.index != index:
-                    continue
-                held = charge.held
-                if held > left and charge.receipt is not None:
-                    change = Change(
-                        "settle", index, self.keys[index], held - left, charge.receipt, held
-                    )
-                    steps.insert(0, (change, charge))  # The newest is given back first.
-                    charge.held = left
-                left = left - held if left > held else 0
-            if left:
-                self.charges.append(charge := Charge(index, left))
-                steps.append((Change("charge", index, self.keys[index], left), charge))
+        left = total
+        for debit in self.debits:
+            held = debit.held
+            if held > left and debit.receipt is not None:
+                change = GiveBack(self._index, self._key, held - left, debit.receipt, held)
+                steps.insert(0, Step(change, debit))  # The newest is given back first.
+                debit.held = left
+            left = left - held if left > held else 0
+        if left:
+            steps.append(self._raise_by(left))
         return steps
 
-    @staticmethod
-    def commit(steps: list[Step], receipts: list[Any]) -> None:
-        for (change, charge), receipt in zip(steps, receipts, strict=True):
-            if change.verb == "charge":
-                charge.receipt = receipt
+    def commit(self, step: Step, receipt: Receipt) -> None:
+        """The store has made a step that charges."""
+        change, debit = step.change, step.debit
+        debit.receipt = receipt
+        if isinstance(change, TopUp):
+            last = self._before(debit)
+            if is_brought_along(self._strategy, change.receipt, receipt):
+                debit.held, last.held = debit.held + last.held, 0
+            else:
+                last.receipt = change.receipt
 
-    @staticmethod
-    def roll_back(steps: list[Step]) -> None:
-        for change, charge in steps:
-            charge.held += change.amount if change.verb == "settle" else -change.amount
+    def roll_back(self, step: Step) -> None:
+        """The store is known not to have made the step."""
+        change, debit = step.change, step.debit
+        debit.held += change.cost if isinstance(change, GiveBack) else -change.cost
+        if isinstance(change, TopUp):
+            self._before(debit).receipt = change.receipt
+
+    def compact(self) -> None:
+        """Keep the debits few. No step may be on its way."""
+        self.debits = debits = [debit for debit in self.debits if debit.held]
+        if len(debits) <= FEW_DEBITS:
+            return
+        newest = debits[-1].receipt
+        kept, excess = debits[:1], len(debits) - FEW_DEBITS
+        for debit in debits[1:]:
+            if excess > 0 and (joint := self._joined(kept[-1], debit, newest)):
+                kept[-1], excess = joint, excess - 1
+            else:
+                kept.append(debit)
+        self.debits = kept
+
+    def _raise_by(self, cost: int) -> Step:
+        change: Charge | TopUp = Charge(self._index, self._key, cost)
+        if self._strategy.has_list and len(self.debits) >= FEW_DEBITS:
+            last = self.debits[-1]
+            if last.held and last.receipt is not None:
+                change = TopUp(self._index, self._key, cost, last.receipt, last.held)
+                last.receipt = None  # until the store says whether it has moved
+        self.debits.append(debit := Debit(cost, None))
+        return Step(change, debit)
+
+    def _before(self, debit: Debit) -> Debit:
+        position = next(n for n, each in enumerate(self.debits) if each is debit)
+        return self.debits[position - 1]
+
+    def _joined(self, older: Debit, newer: Debit, newest: Receipt | None) -> Debit | None:
+        first, second = (_if_it_counts(each.receipt, newest) for each in (older, newer))
+        held = older.held + newer.held
+        if first is None or second is None:
+            return Debit(held, newer.receipt) if first is second else None
+        if first[LAPSE] == second[LAPSE] or keeps_one_sum(self._strategy):
+            return Debit(held, (first[STAMP], second[LAPSE], *first[GENERATION:]))
+        return None
 
 
-def as_numbers(charges: Sequence[Charge], strategy: Strategy) -> list[int]:
-    """Charges whose receipts are states, as tickets and their records hold them.
+def as_numbers(debits: Sequence[Debit], strategy: Strategy) -> list[int]:
+    """Debits as tickets and their records hold them.
 
     Each is what it holds and then its receipt's numbers, which are all 0 if it has none.
     """
     size, numbers = strategy.state_size, []
-    for charge in charges:
-        if charge.held:
-            numbers += [charge.held, *(charge.receipt or (0,) * size)[:size]]
+    for debit in debits:
+        if debit.held:
+            numbers += [debit.held, *(debit.receipt or (0,) * size)[:size]]
     return numbers
 
 
-def from_numbers(numbers: Sequence[int], index: int, strategy: Strategy) -> list[Charge]:
-    charges, width = [], 1 + strategy.state_size
+def debits_from(numbers: Sequence[int], strategy: Strategy) -> list[Debit]:
+    """What `as_numbers` wrote."""
+    debits, width = [], 1 + strategy.state_size
     for start in range(0, len(numbers), width):
         held, *fields = numbers[start : start + width]
-        receipt: State | None = strategy.state_from(fields) if fields[LAPSE] else None
-        charges.append(Charge(index, held, receipt))
-    return charges
+        debits.append(Debit(held, strategy.state_from(fields) if fields[LAPSE] else None))
+    return debits
+
+
+def keeps_one_sum(strategy: Strategy) -> bool:
+    """Whether charges that were made at different times can be given back as one."""
+    return strategy.drains or type(strategy).settle is Strategy.settle
+
+
+def is_brought_along(strategy: Strategy, last: Receipt, new: Receipt) -> bool:
+    """Whether a `TopUp` moves the charge on the `last` receipt into the one on the `new`."""
+    size = strategy.span // SLICES
+    return bool(last[GENERATION] == new[GENERATION] and last[STAMP] // size == new[STAMP] // size)
+
+
+def _if_it_counts(receipt: Receipt | None, newest: Receipt | None) -> Receipt | None:
+    """The receipt, unless a newer one shows that its charge has lapsed."""
+    if receipt is None or newest is None:
+        return receipt
+    counts = receipt[GENERATION] == newest[GENERATION] and receipt[LAPSE] > newest[STAMP]
+    return receipt if counts else None

@@ -14,21 +14,28 @@ _LAST_INSTANT = 5_000_000_000 * SECOND  # in 2128: with a century of debt, still
 
 
 class Clock:
-    """Real time, with the date read from `time_ns`."""
+    """Real time."""
 
     is_real = True  # It moves by itself, and never in a leap.
     horizon = SECOND // 10  # how far ahead a waiter may be booked, if the backend is near
 
-    def __init__(self, time_ns: Callable[[], int] = time.time_ns) -> None:
-        self.time_ns = time_ns
-
     def now(self) -> int:
         """Microseconds since the epoch."""
-        return self.time_ns() // 1000
+        return time.time_ns() // 1000
 
     def steady(self) -> int:
         """Microseconds on a scale that never steps back, for timing waits."""
         return time.monotonic_ns() // 1000
+
+
+class _UsersClock(Clock):
+    """Real time, with the date read from a function that gives epoch seconds."""
+
+    def __init__(self, read: Callable[[], float]) -> None:
+        self._read = read
+
+    def now(self) -> int:
+        return round(self._read() * SECOND)
 
 
 class ManualClock(Clock):
@@ -51,7 +58,6 @@ class ManualClock(Clock):
     horizon = 0
 
     def __init__(self, epoch_seconds: float = 1_800_000_000) -> None:
-        super().__init__(lambda: self._now * 1000)
         self._now = self._checked(microseconds("epoch_seconds", epoch_seconds), epoch_seconds)
         self._elapsed = 0
         self._alarms: list[tuple[int, int]] = []  # a heap of (due, serial)
@@ -80,12 +86,15 @@ class ManualClock(Clock):
         for wake in filter(None, due):
             wake()
 
+    def now(self) -> int:
+        return self._now
+
     def steady(self) -> int:
         return self._elapsed
 
     @contextmanager
     def alarm(self, at: int, wake: Callable[[], None]) -> Iterator[None]:
-        """Call `wake` if `steady` reaches `at` while the block runs."""
+        """Call `wake` if `steady` reaches `at` while the `with` statement runs."""
         serial = next(self._serials)
         with self._lock:
             passed = at <= self._elapsed
@@ -119,4 +128,4 @@ def as_clock(clock: ManualClock | Callable[[], float] | None) -> Clock:
         raise TypeError(f"clock must be a ManualClock or a function like time.time, not {clock!r}")
     if not isinstance(now := clock(), int | float) or not 0 <= now * SECOND <= _LAST_INSTANT:
         raise ValueError(f"clock must give seconds since the epoch, like time.time, not {now!r}")
-    return Clock(lambda: round(clock() * SECOND) * 1000)
+    return _UsersClock(clock)

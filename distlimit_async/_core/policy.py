@@ -2,19 +2,23 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from time import perf_counter
 
-from distlimit_async._core.errors import CostTooLarge
-from distlimit_async._core.messages import (
+from distlimit_async._core.changes import Block, Unblock
+from distlimit_async._core.rates import parse_rates
+from distlimit_async.calls import (
     LONGEST_KEY,
-    Change,
+    Call,
+    Cost,
     Costs,
+    Key,
     Keys,
     Limit,
     StoredKey,
-    Verb,
+    Terms,
     stored_key,
 )
-from distlimit_async._core.rates import parse_rates
+from distlimit_async.errors import CostTooLarge
 from distlimit_async.strategies import Strategy
 from distlimit_async.strategies.special_amounts import with_amount
 from distlimit_async.units import MAX_AMOUNT, whole
@@ -22,8 +26,6 @@ from distlimit_async.units import amount as whole_amount
 
 Limits = Strategy | str | Sequence[Strategy | str] | Mapping[str, Strategy | str]
 StrategyFactory = Callable[[int, float], Strategy]
-Key = str | Mapping[str, str]
-Cost = int | Mapping[str, int]
 Amounts = float | Mapping[str, float]
 
 _MAX_LIMITS = 32
@@ -91,12 +93,13 @@ class Policy:
             raise ValueError(f"a limiter needs 1 to {_MAX_LIMITS} limits, not {limits!r}")
         self.named = isinstance(limits, Mapping)
         self.limits = tuple(Limit(namespace, n, s, self.named) for n, s in self.strategies.items())
-        self.unit_costs: Costs = (1,) * len(self.limits)
+        self._width, self._unit_costs = len(self.limits), (1,) * len(self.limits)
         self._index_of = {name: index for index, name in enumerate(self.strategies)}
         # Under an amount of 0 a call is denied, and not at fault for its cost.
         self._capacities = [each.capacity or MAX_AMOUNT for each in self.strategies.values()]
         self.suspended = tuple(i for i, each in enumerate(self.limits) if not each.strategy.limit)
         self.slot_limits = [i for i, each in enumerate(self.limits) if each.strategy.is_leased]
+        self._rates = self._width - len(self.slot_limits)  # how many limits are not slots
         self._hash = hash(self.limits)
         # Up to this, a plain number is a valid cost for every limit.
         smallest = min(self._capacities)
@@ -133,8 +136,19 @@ class Policy:
         """Whether the call costs anything under an amount of 0."""
         return any(costs[index] for index in self.suspended)
 
-    def keys(self, key: Key) -> Keys:
-        """The keys of a call that asks to go ahead: one for every limit."""
+    def call(self, key: Key, cost: Cost, terms: Terms, tenant: str | None = None) -> Call:
+        """Check a call that asks to go ahead, and give each limit its key and cost."""
+        if type(key) is str and len(key) <= LONGEST_KEY:
+            keys: Keys = (key,) * self._width
+        else:
+            keys = self._keys(key)
+        if type(cost) is int and 0 <= cost <= self._largest_plain_cost:
+            costs = self._unit_costs if cost == 1 else (cost,) * self._width
+        else:
+            costs = self._costs(cost)
+        return Call(keys, costs, terms, key, tenant, perf_counter())
+
+    def _keys(self, key: Key) -> Keys:
         if isinstance(key, str):
             return (stored_key(key),) * len(self.limits)
         if type(key) is dict and self.named and len(key) == len(self.limits):
@@ -151,19 +165,15 @@ class Policy:
             raise ValueError(f"the key must name every limit, but {key!r} leaves out {missing}")
         return tuple(map(keys.__getitem__, range(len(keys))))
 
-    def costs(self, cost: Cost) -> Costs:
-        """The costs of a call that asks to go ahead. A limit that a mapping leaves out costs 1."""
-        if type(cost) is int and 0 <= cost <= self._largest_plain_cost:
-            return (cost,) * len(self.limits)
-        costs = list(self.unit_costs)
-        too_large = len(costs)  # the first limit that cannot hold its cost
-        for index, amount in self.named_costs(cost).items():
+    def _costs(self, cost: Cost) -> Costs:
+        """A limit that a mapping leaves out costs 1."""
+        costs, capacities, is_too_large = list(self._unit_costs), self._capacities, False
+        for index, amount in self.named_costs(cost, self._width).items():
             costs[index] = amount
-            if amount > self._capacities[index] and index < too_large:
-                too_large = index
-        if too_large < len(costs):
-            name = self.limits[too_large].name
-            raise CostTooLarge(costs[too_large], self._capacities[too_large], name)
+            is_too_large = is_too_large or amount > capacities[index]
+        if is_too_large:
+            index = next(i for i, amount in enumerate(costs) if amount > capacities[i])
+            raise CostTooLarge(costs[index], capacities[index], self.limits[index].name)
         return tuple(costs)
 
     def named_keys(self, key: Key) -> dict[int, StoredKey]:
@@ -186,7 +196,7 @@ class Policy:
             keys[index] = stored_key(text)
         return keys
 
-    def named_costs(self, cost: Cost, among: int | None = None) -> dict[int, int]:
+    def named_costs(self, cost: Cost, among: int) -> dict[int, int]:
         """The cost for each limit that `cost` names. A plain number is for `among` limits."""
         if type(cost) is dict or (type(cost) is not int and isinstance(cost, Mapping)):
             costs = {}
@@ -197,7 +207,7 @@ class Policy:
                 costs[index] = amount if is_plain else whole(f"the cost for {name!r}", amount, 0)
             return costs
         amount = whole("cost", cost, 0)
-        if amount > 1 and self.named and (among or len(self.limits)) > 1:
+        if amount > 1 and self.named and among > 1:
             rates = [each for each in self.limits if not each.strategy.is_leased]
             example = (rates or self.limits)[-1].name
             raise ValueError(
@@ -206,25 +216,21 @@ class Policy:
             )
         return dict.fromkeys(range(len(self.limits)), amount)
 
-    def changes(self, verb: Verb, key: Key, amount: int = 0) -> list[Change]:
-        """The same change for each limit that the key names."""
-        return [Change(verb, index, text, amount) for index, text in self.named_keys(key).items()]
-
-    def cost_changes(self, verb: Verb, key: Key, cost: Cost) -> list[Change]:
-        """A charge or a refund: a change for each limit that both arguments name."""
+    def adjustments(self, verb: str, key: Key, cost: Cost) -> list[tuple[int, StoredKey, int]]:
+        """For a charge or a refund: the index, key and cost of each limit that both name."""
         keys = self.named_keys(key)
         costs = self.named_costs(cost, among=len(keys))
         if isinstance(cost, Mapping) and (keyless := costs.keys() - keys.keys()):
             name = self.limits[min(keyless)].name
             raise ValueError(f"the cost names {name!r}, but the key {key!r} does not")
         self.refuse_slots(verb, [index for index in keys if index in costs])
-        return [Change(verb, i, text, costs[i]) for i, text in keys.items() if costs.get(i)]
+        return [(i, text, costs[i]) for i, text in keys.items() if costs.get(i)]
 
     def totals(self, cost: Cost) -> dict[int, int]:
         """The totals of a settlement. A plain number is for every limit but those of slots."""
-        totals = self.named_costs(cost, among=len(self.limits) - len(self.slot_limits))
+        totals = self.named_costs(cost, self._rates or self._width)
         if self.slot_limits:
-            if isinstance(cost, Mapping) or len(self.slot_limits) == len(self.limits):
+            if isinstance(cost, Mapping) or not self._rates:
                 self.refuse_slots("settle", totals)
             return {i: total for i, total in totals.items() if i not in self.slot_limits}
         return totals
@@ -238,16 +244,17 @@ class Policy:
                     "released; use acquire(max_wait=0) and the permit's release(), or throttle"
                 )
 
-    def block_changes(self, key: Key, span: int) -> list[Change]:
+    def blocks(self, key: Key, duration: int) -> list[Block]:
         """A plain key is blocked as a whole, and a mapping under each limit's name."""
         if isinstance(key, str):
-            return [Change("block_key", 0, stored_key(key), span)]
-        return self.changes("block", key, span)
+            return [Block(0, stored_key(key), True, duration)]
+        return [Block(index, text, False, duration) for index, text in self.named_keys(key).items()]
 
-    def unblock_changes(self, key: Key) -> list[Change]:
+    def unblocks(self, key: Key) -> list[Unblock]:
         """A plain key lifts every block on it, and a mapping those of the limits that it names."""
-        whole_key = self.changes("unblock_key", key) if isinstance(key, str) else []
-        return whole_key + (self.changes("unblock", key) if self.named or not whole_key else [])
+        keys = self.named_keys(key).items()
+        scopes = [True] * isinstance(key, str) + [False] * self.named
+        return [Unblock(index, text, whole_key) for whole_key in scopes for index, text in keys]
 
     def _unknown(self, name: object, where: str) -> ValueError:
         known = ", ".join(map(repr, self.strategies))

@@ -5,21 +5,22 @@ instead, it runs to its end in one step, on the caller's own thread.
 """
 
 import functools
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
+def run_blocking(coroutine: Awaitable[T]) -> T:
     """Run, on this thread, a coroutine that blocks wherever another would suspend."""
+    steps = coroutine.__await__()
     try:
-        coroutine.send(None)
+        steps.send(None)
     except StopIteration as finished:
         result: T = finished.value
         return result
-    coroutine.close()
+    steps.close()
     raise RuntimeError(f"{coroutine!r} needs an event loop, but was run by blocking code")
 
 

@@ -5,9 +5,9 @@ CRC-32 as four bytes, the most significant first:
 
     [the limiter's fingerprint, the ticket's id, when it expires, its flags, [entries]]
 
-Each limit has an entry, `[its fingerprint, key, amount, charges]`. A key that is stored by its hash
+Each limit has an entry, `[its fingerprint, key, amount, debits]`. A key that is stored by its hash
 is that hash in hex, in an array of its own. An unlimited amount is null. account.py describes
-`charges`.
+the debits.
 """
 
 import base64
@@ -16,7 +16,7 @@ import json
 import zlib
 from typing import Any, NamedTuple
 
-from distlimit_async._core.messages import LONGEST_KEY, Limit, StoredKey
+from distlimit_async.calls import LONGEST_KEY, Limit, StoredKey
 from distlimit_async.units import DAY, MAX_AMOUNT, whole
 
 LIFETIME = 7 * DAY
@@ -34,7 +34,7 @@ class Entry(NamedTuple):
     fingerprint: str  # see `fingerprint_of`
     key: StoredKey
     amount: int | None  # of the tier that admitted it
-    charges: list[int]
+    debits: list[int]
 
 
 class Ticket(NamedTuple):
@@ -57,8 +57,8 @@ def fingerprint_of(limit: Limit) -> str:
 
 def write(ticket: Ticket) -> str:
     entries = [
-        [own_fingerprint, key if isinstance(key, str) else [key.hex()], amount, charges]
-        for own_fingerprint, key, amount, charges in ticket.entries
+        [own_fingerprint, key if isinstance(key, str) else [key.hex()], amount, debits]
+        for own_fingerprint, key, amount, debits in ticket.entries
     ]
     fields = [ticket.limiter, ticket.id, ticket.expires_at, ticket.flags, entries]
     # As UTF-8, because JSON's escapes would join two lone surrogates into one character.
@@ -101,14 +101,14 @@ def _parsed(text: str) -> Ticket:
 
 
 def _entry(fields: Any) -> Entry:
-    own_fingerprint, key, amount, charges = fields
+    own_fingerprint, key, amount, debits = fields
     if not isinstance(key, str):
         (digest,) = key
         key = bytes.fromhex(digest)
     if len(key) > LONGEST_KEY:
         raise ValueError
     amount = None if amount is None else whole("amount", amount, 0, MAX_AMOUNT)
-    return Entry(str(own_fingerprint), key, amount, [*map(_number, charges)])
+    return Entry(str(own_fingerprint), key, amount, [*map(_number, debits)])
 
 
 def _number(value: object) -> int:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from distlimit_async._core.messages import Reading
+from distlimit_async._core.changes import Reading
 from distlimit_async.strategies import Strategy
 from distlimit_async.strategies.special_amounts import Unlimited
 

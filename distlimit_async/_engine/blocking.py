@@ -1,25 +1,22 @@
 """The engine of a `Limiter`: the same one, but whatever it awaits blocks the caller's thread.
 
-It awaits only a plan and a wake-up. So waiters and observers stay on the caller's thread, and only
+It awaits only counts and a wake-up. So waiters and observers stay on the caller's thread, and only
 the network is handed to the background loop.
 """
 
 import threading
-from collections.abc import Awaitable, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Sequence
 
-from distlimit_async._core.decision import Decision, QueueDecision
-from distlimit_async._core.messages import Change, Costs, Keys, Limit, Terms
-from distlimit_async._core.policy import Cost
 from distlimit_async._core.stepping import run_blocking
 from distlimit_async._engine.engine import Engine
-from distlimit_async._engine.outage import GuardedPlan
 from distlimit_async._engine.permit import Permit
-from distlimit_async._engine.waiting.wakeup import ThreadWakeup, Wakeup
-from distlimit_async.backends.background import Job, background
-from distlimit_async.backends.base import Backend, Plan, Receipts, only_withdraw, undoing
-from distlimit_async.strategies import State
+from distlimit_async._engine.slots import Slots
+from distlimit_async._engine.tier import Tier
+from distlimit_async._engine.waiting.wakeup import ThreadWakeup
+from distlimit_async.backends.base import Backend
+from distlimit_async.backends.blocking import BlockingCounts
+from distlimit_async.backends.counts import Counts
+from distlimit_async.calls import Answer, Call, Cost, Limit
 
 
 class BlockingPermit(Permit):
@@ -28,9 +25,9 @@ class BlockingPermit(Permit):
     __slots__ = ("_lock",)
 
     def __init__(
-        self, decision: Decision, plan: GuardedPlan, keys: Keys, costs: Costs, waited: int
+        self, tier: Tier, call: Call, answer: Answer, waited: int, slots: Slots | None
     ) -> None:
-        Permit.__init__(self, decision, plan, keys, costs, waited)
+        Permit.__init__(self, tier, call, answer, waited, slots)
         self._lock = threading.RLock()
 
     @property
@@ -62,52 +59,9 @@ class BlockingPermit(Permit):
 
 
 class BlockingEngine(Engine):
-    permit_type = BlockingPermit
+    permit_type, wakeup_type = BlockingPermit, ThreadWakeup
 
-    def prepare(self, limits: Sequence[Limit]) -> Plan:
-        plan = super().prepare(limits)
-        return BlockingPlan(plan, self.backend) if self.backend.does_io else plan
-
-    def make_wakeup(self) -> Wakeup:
-        return ThreadWakeup()
-
-
-class BlockingPlan(Plan):
-    """Runs another plan on the background loop, and waits for its answers."""
-
-    def __init__(self, plan: Plan, backend: Backend) -> None:
-        self.limits = plan.limits
-        self._plan, self._backend = plan, backend
-
-    @property
-    def innermost(self) -> Plan:
-        return self._plan
-
-    def take(self, keys: Keys, costs: Costs, terms: Terms) -> Decision:
-        job: Job[Decision] = Job(self._plan.take, keys, costs, terms)
-        decision = background.run(job, if_interrupted=partial(self._take_back, keys, costs))
-        if type(decision) is QueueDecision and decision.turn.claim:
-            background.post(self._backend.listen)
-        return decision
-
-    def peek(self, keys: Keys, costs: Costs, terms: Terms) -> Decision:
-        return background.run(Job[Decision](self._plan.peek, keys, costs, terms))
-
-    def adjust(self, changes: Sequence[Change]) -> Receipts:
-        return background.run(Job[Receipts](self._plan.adjust, changes))
-
-    def post(self, changes: Sequence[Change]) -> None:
-        # What `adjust` returns is awaited on the background loop, so an exit does not lose it.
-        background.post(self._plan.post if only_withdraw(changes) else self._plan.adjust, changes)
-
-    def state_of(self, index: int, receipt: Any) -> State:
-        return self._plan.state_of(index, receipt)
-
-    def is_down(self, keys: Keys) -> bool:
-        return background.run(Job[bool](self._plan.is_down, keys))
-
-    def _take_back(
-        self, keys: Keys, costs: Costs, decision: Decision
-    ) -> Receipts | Awaitable[Receipts]:
-        changes = undoing(keys, costs, decision)
-        return self._plan.adjust(changes) if changes else []
+    @staticmethod
+    def prepare(backend: Backend, limits: Sequence[Limit]) -> Counts:
+        counts = backend.prepare(limits)
+        return BlockingCounts(counts, backend) if backend.does_io else counts

@@ -1,117 +1,130 @@
-"""What a limiter shares with its tiers: everything but its limits."""
+"""The path of a call that asks to go ahead: from its record to the backend, and back."""
 
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, fields
-from typing import ClassVar
+from collections.abc import Awaitable, Sequence
+from functools import partial
+from time import perf_counter
+from typing import ClassVar, Self
 
-from distlimit_async._core.messages import Limit
-from distlimit_async._core.policy import Amounts, Limits, Policy, StrategyFactory
-from distlimit_async._engine.admission import Admission, admission_for
-from distlimit_async._engine.outage import OnOutage, OutagePolicy
+from distlimit_async._engine.gate import OutagePolicy
+from distlimit_async._engine.options import Options
 from distlimit_async._engine.permit import Permit
-from distlimit_async._engine.renewers import renewing
+from distlimit_async._engine.reporter import publish
+from distlimit_async._engine.slots import Slots
 from distlimit_async._engine.terms import TermsReader
-from distlimit_async._engine.thresholds import Shares
-from distlimit_async._engine.waiting import Scheduler
+from distlimit_async._engine.tier import HasTier, Tier
+from distlimit_async._engine.tiers import Tiers
+from distlimit_async._engine.waiting.scheduler import Scheduler
+from distlimit_async._engine.waiting.wait import refuse, wait
+from distlimit_async._engine.waiting.waiter import Waiter, arrivals
 from distlimit_async._engine.waiting.wakeup import TaskWakeup, Wakeup
-from distlimit_async.backends.base import Backend, Plan
-from distlimit_async.events import Observer, OutageEnded, OutageStarted, publish
-from distlimit_async.strategies import Strategy
+from distlimit_async.backends.base import Backend
+from distlimit_async.backends.counts import Counts
+from distlimit_async.calls import Answer, Call, Cost, Limit
+from distlimit_async.decision import Decision, decision_from
+from distlimit_async.errors import RateLimitExceeded
+from distlimit_async.events import OutageEnded, OutageStarted, Queued, Waited
+from distlimit_async.units import SECOND
 
-# `with_limits` and `with_amounts` each keep this many ready, because each customer may have a cycle
-# and an amount of their own.
-_MOST_TIERS = 16_384
 
-
-@dataclass(eq=False)
 class Engine:
-    """A limiter's name, backend and options, and its waiters."""
+    """What all the tiers of a limiter share: its options, its outage policy and its waiters."""
 
     permit_type: ClassVar[type[Permit]] = Permit
+    wakeup_type: ClassVar[type[Wakeup]] = TaskWakeup
 
-    name: str
-    backend: Backend
-    strategy: StrategyFactory
-    max_wait: int  # in microseconds
-    max_waiters: int | None
-    on_outage: OnOutage
-    shadow: bool
-    observers: Sequence[Observer]
-    warn_at: Shares
-
-    def __post_init__(self) -> None:
-        self.outages = OutagePolicy(self.backend, self.on_outage, self.shadow)
-        self.scheduler = Scheduler(self.backend, self.max_waiters)
-        self.terms = TermsReader(
-            self.scheduler,
-            self.max_wait,
-            may_wait=not self.shadow and self.max_waiters != 0,
-            may_book=self.max_waiters is None,  # A booking takes a place, which may not be free.
-        )
-        self._tiers: dict[Hashable, Admission] = {}
-        self._resized: dict[Hashable, Admission] = {}
-        self.backend.listeners.add(self)
+    def __init__(self, options: Options) -> None:
+        self.options, self._clock = options, options.backend.clock
+        self._on_outage = OutagePolicy(options.backend, options.on_outage, options.shadow)
+        self.scheduler = Scheduler(options.backend, options.max_waiters)
+        self.terms = TermsReader(self.scheduler, options)
+        self.tiers = Tiers(options, self._on_outage, partial(self.prepare, options.backend))
+        options.backend.listeners.add(self)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return type(self), tuple(getattr(self, field.name) for field in fields(self))
+        return type(self), (self.options,)
 
-    def prepare(self, limits: Sequence[Limit]) -> Plan:
-        return renewing(self.backend.prepare(limits), self.backend)
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
 
-    def make_wakeup(self) -> Wakeup:
-        return TaskWakeup()
+    @staticmethod
+    def prepare(backend: Backend, limits: Sequence[Limit]) -> Counts:
+        return backend.prepare(limits)
 
-    def admission(self, limits: Limits) -> Admission:
-        return admission_for(self, Policy(self.name, limits, self.strategy))
+    def ask(self, tier: Tier, call: Call, write: bool = True) -> Awaitable[Answer]:
+        """The call's first answer: the backend's, unless this process's waiters are in its way."""
+        if self.scheduler.waiters and self.scheduler.turns_away(tier.policy, call):
+            return refuse(self.scheduler, tier, call)
+        return tier.gate.ask(call, write)
 
-    def tier(self, limits: Limits) -> Admission:
-        """`admission`, remembered, because a service may make a tier for each request."""
-        identity = _identity(limits)
-        admission = self._tiers.get(identity)
-        if admission is None:
-            admission = self.admission(limits)
-            if len(self._tiers) >= _MOST_TIERS:
-                self._tiers.clear()
-                self._resized.clear()  # Their parents will not come again.
-            self._tiers[identity] = admission
-        return admission
+    def decide(self, tier: Tier, call: Call, answer: Answer, is_peek: bool = False) -> Decision:
+        """The end of a call that does not wait."""
+        if not answer.allowed:
+            answer = self._reviewed(answer, can_deny=True)
+        decision = decision_from(answer)
+        if tier.reporter.observers and not is_peek:
+            tier.reporter.decided(call, answer, decision, perf_counter() - call.began)
+        return decision
 
-    def resized(self, parent: Admission, amounts: Amounts) -> Admission:
-        """The parent's admission with other amounts, likewise remembered."""
-        identity: tuple[object, ...] = (parent,)
-        if type(amounts) is dict or isinstance(amounts, Mapping):
-            for name, amount in amounts.items():
-                identity += name, amount, type(amount)  # as True == 1, but is no amount
-        else:
-            identity += amounts, type(amounts)
-        try:
-            return self._resized[identity]
-        except (KeyError, TypeError):  # What cannot be hashed is refused below.
-            pass
-        admission = admission_for(self, parent.policy.with_amounts(amounts))
-        if len(self._resized) >= _MOST_TIERS:
-            self._resized.clear()
-        self._resized[identity] = admission
-        return admission
+    async def acquire(self, limiter: HasTier, tier: Tier, call: Call, cost: Cost) -> Permit:
+        """Ask, wait if need be, and make the permit. `cost` is the user's, in case of `update`."""
+        arrival, scheduler = next(arrivals), self.scheduler
+        if scheduler.waiters:
+            await self.wakeup_type.let_others_run()
+        asked_at = self._clock.steady() if tier.policy.slot_limits else 0
+
+        answer, seconds, waited = None, None, 0
+        if not (scheduler.waiters and scheduler.must_queue(tier.policy, call)):
+            answer = await self.ask(tier, call)
+            seconds = perf_counter() - call.began if tier.reporter.observers else None
+        if answer is None or scheduler.must_wait(tier, call, answer, arrival):
+            now = self._clock.steady()
+            waiter = Waiter(arrival, limiter, tier, call, cost, self.wakeup_type(), now)
+            waiting = _wait_with_events if tier.reporter.observers else wait
+            answer = await waiting(scheduler, waiter, answer)
+            tier, call, asked_at = waiter.tier, waiter.call, waiter.asked_at or asked_at
+            waited = self._clock.steady() - now
+
+        if not answer.allowed:
+            answer = self._reviewed(answer, can_deny=self.options.shadow)
+        if not answer.allowed:
+            tier.gate.undo(call, answer)  # It may have left a claim.
+            denial = decision_from(answer)
+            tier.reporter.decided(call, answer, denial, seconds)
+            raise RateLimitExceeded(denial)
+        slots = Slots(tier, call, answer, asked_at) if tier.policy.slot_limits else None
+        permit = self.permit_type(tier, call, answer, waited, slots)
+        if tier.reporter.observers:
+            tier.reporter.decided(call, answer, permit, seconds)
+        return permit
+
+    def _reviewed(self, denial: Answer, can_deny: bool) -> Answer:
+        """Apply `on_outage`, which may raise, and `shadow`, which lets the call through."""
+        self._on_outage.check(denial, can_deny)
+        if not self.options.shadow:
+            return denial
+        verdict = denial.as_verdict()
+        verdict.allowed = verdict.shadowed = True
+        return verdict
 
     def outage_started(self, reason: str) -> None:
-        publish(self.observers, OutageStarted(self.name, reason))
+        publish(self.options.observers, OutageStarted(self.options.name, reason))
 
     def outage_ended(self, seconds: float) -> None:
-        publish(self.observers, OutageEnded(self.name, seconds))
+        publish(self.options.observers, OutageEnded(self.options.name, seconds))
 
     def backend_closed(self) -> None:
         self.scheduler.dismiss()
 
 
-def _identity(limits: object) -> Hashable:
-    """A value that is equal for equal limits. What is not valid gets one that no tier has."""
-    if isinstance(limits, str):
-        return limits
-    if isinstance(limits, Strategy):
-        return type(limits), limits.shape, limits.limit, limits.capacity, repr(limits.options)
-    if isinstance(limits, list | tuple):
-        return list, *map(_identity, limits)
-    if isinstance(limits, Mapping):
-        return dict, *limits, *map(_identity, limits.values())
-    return None
+async def _wait_with_events(scheduler: Scheduler, waiter: Waiter, answer: Answer | None) -> Answer:
+    """`wait`, with the events before and after it."""
+    reporter, call, since = waiter.tier.reporter, waiter.call, scheduler.clock.steady()
+    key, priority, tenant, admitted = call.key, call.terms.priority, call.tenant, False
+    reporter.publish(Queued(reporter.name, key, priority, tenant))
+    try:
+        answer = await wait(scheduler, waiter, answer)
+        admitted = answer.allowed
+        return answer
+    finally:
+        seconds = (scheduler.clock.steady() - since) / SECOND
+        reporter.publish(Waited(reporter.name, key, seconds, admitted, priority, tenant))

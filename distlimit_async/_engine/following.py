@@ -4,10 +4,9 @@ import logging
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from distlimit_async._core.decision import DEGRADED, statuses_of
-from distlimit_async._core.errors import BackendUnavailable
-from distlimit_async._core.messages import Change
+from distlimit_async._core.changes import Lower
 from distlimit_async._engine.permit import Permit
+from distlimit_async.errors import BackendUnavailable
 from distlimit_async.strategies.special_amounts import SpecialAmount
 
 _log = logging.getLogger("distlimit_async")
@@ -27,25 +26,22 @@ async def follow(permit: Permit, reports: Mapping[str, Report], headroom: float 
         reports: By the name of our limit.
         headroom: The share of each limit's capacity to leave with the provider. It can overdraw.
     """
-    if permit._flags & DEGRADED:
+    tier, call, answer = permit._tier, permit._call, permit._answer
+    if answer.degraded:
         return  # The backend was out a moment ago, and has no charge to date the reports by.
     changes = []
-    for index, status in enumerate(statuses_of(permit)):
-        report, strategy = reports.get(status.limit.name), status.limit.strategy
+    for index, (_, name, strategy, _) in enumerate(tier.policy.limits):
+        report = reports.get(name)
         if report is None or isinstance(strategy, SpecialAmount):  # It has no capacity to go by.
             continue
         used = strategy.capacity - report.remaining + round(strategy.capacity * headroom)
         if used > 0:
-            key, receipt = permit._keys[index], status.receipt
-            changes.append(Change("lower", index, key, used, receipt, tolerance=report.tolerance))
-    plan = permit._plan
+            key, receipt = call.keys[index], answer.receipt(index)
+            changes.append(Lower(index, key, used, receipt, report.tolerance))
     try:
-        results = await plan.adjust_shared(changes)
+        results = await tier.gate.counts.adjust(changes) if changes else []
     except BackendUnavailable as outage:
-        namespace = plan.policy.limits[0].namespace
-        _log.warning("could not follow the provider of %r: %s", namespace, outage)
+        _log.warning("could not follow the provider of %r: %s", tier.reporter.name, outage)
         return
-    for change, result in zip(changes, results, strict=True):
-        if result and plan.thresholds:
-            shortfall, receipt = result
-            plan.thresholds.charged(change.index, change.key, shortfall, receipt)
+    for change, charged in zip(changes, results, strict=True):
+        tier.reporter.charged(change.index, change.key, charged.cost, charged.receipt)

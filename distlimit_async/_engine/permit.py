@@ -1,13 +1,12 @@
 """An admitted call."""
 
-from distlimit_async._core.decision import SHADOWED, Decision
-from distlimit_async._core.messages import Costs, Keys
-from distlimit_async._core.policy import Cost
 from distlimit_async._core.ticket import Ticket, write
 from distlimit_async._engine import tickets
-from distlimit_async._engine.outage import GuardedPlan
 from distlimit_async._engine.settlement import Settlement
 from distlimit_async._engine.slots import Slots
+from distlimit_async._engine.tier import Tier
+from distlimit_async.calls import Answer, Call, Cost
+from distlimit_async.decision import Decision
 from distlimit_async.units import SECOND
 
 
@@ -17,20 +16,18 @@ class Permit(Decision):
     Unlike a `Decision`, it equals only itself.
     """
 
-    __slots__ = ("_costs", "_keys", "_plan", "_settlement", "_slots", "_waited")
+    __slots__ = ("_call", "_settlement", "_slots", "_tier", "_waited")
 
     __eq__ = object.__eq__
     __hash__ = object.__hash__
 
     def __init__(
-        self, decision: Decision, plan: GuardedPlan, keys: Keys, costs: Costs, waited: int
+        self, tier: Tier, call: Call, answer: Answer, waited: int, slots: Slots | None
     ) -> None:
-        self._flags, self._answer, self._read = decision._flags, decision._answer, decision._read
-        self._plan, self._keys, self._costs = plan, keys, costs
-        self._waited = waited
+        self._tier, self._call, self._answer = tier, call, answer
+        self._waited, self._slots = waited, slots
         # Most calls never settle. Once the ticket has been read, the store keeps the account.
         self._settlement: Settlement | Ticket | None = None
-        self._slots: Slots | None = None
 
     @property
     def waited(self) -> float:
@@ -63,7 +60,8 @@ class Permit(Decision):
         one from a client that you do not trust.
         """
         if isinstance(account := self._account(), Settlement):
-            account = self._settlement = tickets.issue(self._plan, self._keys, self, account)
+            account = tickets.issue(self._tier, self._call, self._answer, account)
+            self._settlement = account
         return write(account)
 
     async def settle(self, cost: Cost) -> bool:
@@ -86,16 +84,16 @@ class Permit(Decision):
             ValueError: A cost is out of range, or names no limit. Or `ticket` has been read, and
                 has expired.
         """
-        totals = self._plan.policy.totals(cost)
-        if self._flags & SHADOWED:
+        totals = self._tier.policy.totals(cost)
+        if self._answer.shadowed:
             return True  # It was never charged.
         if isinstance(account := self._account(), Settlement):
             return await account.settle(totals)
-        return await tickets.settle(self._plan, account, totals)
+        return await tickets.settle(self._tier, account, totals)
 
     def _account(self) -> Settlement | Ticket:
         if self._settlement is None:
-            self._settlement = Settlement(self._plan, self._keys, self._costs, self)
+            self._settlement = Settlement(self._tier, self._call, self._answer)
         return self._settlement
 
 

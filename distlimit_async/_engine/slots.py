@@ -6,78 +6,45 @@ import os
 import warnings
 from collections.abc import Iterable
 from functools import partial
-from typing import TYPE_CHECKING
 
-from distlimit_async._core.decision import Decision, statuses_of
-from distlimit_async._core.errors import LimiterError
-from distlimit_async._core.messages import Costs, Keys
-from distlimit_async._core.policy import Key
-from distlimit_async._engine.leases import Lease, LeaseState, has_not_run
-from distlimit_async._engine.outage import GuardedPlan
-from distlimit_async._engine.renewers import renewer_of
-from distlimit_async.backends.base import Backend, Plan, Receipts
-from distlimit_async.events import LeaseLost, SlotEvent, SlotsReleased, SlotsTaken, publish
-
-if TYPE_CHECKING:
-    from distlimit_async._engine.engine import Engine
+from distlimit_async._core.changes import GiveBack
+from distlimit_async._core.stepping import run_blocking
+from distlimit_async._engine.reporter import Reporter
+from distlimit_async._engine.tier import Tier
+from distlimit_async.backends.leases import Lease, LeaseState
+from distlimit_async.calls import Answer, Call, Key
+from distlimit_async.errors import LimiterError, has_not_run
+from distlimit_async.events import LeaseLost, SlotEvent, SlotsReleased, SlotsTaken
 
 _log = logging.getLogger("distlimit_async")
-
-
-class _Reporter:
-    """Tells observers of a call's leases. The renewer refers to this, and never to the permit."""
-
-    def __init__(self, engine: "Engine", key: Key) -> None:
-        self.name, self._observers = engine.name, engine.observers
-        self.key = key if isinstance(key, str) else dict(key)
-
-    def report(self, kind: type[SlotEvent], lease: Lease) -> None:
-        if self._observers:
-            limit_name = lease.plan.limits[lease.index].name
-            publish(self._observers, kind(self.name, self.key, limit_name, lease.slots))
-
-    def lost(self, lease: Lease) -> None:
-        self.report(LeaseLost, lease)
 
 
 class Slots:
     """A permit's leases, which are renewed for as long as this object lives."""
 
-    def __init__(
-        self,
-        engine: "Engine",
-        plan: GuardedPlan,
-        decision: Decision,
-        key: Key,
-        keys: Keys,
-        costs: Costs,
-        asked_at: int,
-    ) -> None:
+    def __init__(self, tier: Tier, call: Call, answer: Answer, asked_at: int) -> None:
         self._leases: list[Lease] = []
         self._pid = os.getpid()  # A forked child does not hold its parent's slots.
-        self._reporter = _Reporter(engine, key)
-        backend: Backend | None
-        caller_plan: Plan | None
-        if decision.degraded:
-            backend, caller_plan = engine.outages.local, plan.local
-        else:
-            backend, caller_plan = engine.backend, plan.shared
-        if backend is None or caller_plan is None:
+        self._name = tier.reporter.name
+        # The renewer refers to this, and must not to the permit, or it could never be dropped.
+        key = call.key if isinstance(call.key, str) else dict(call.key)
+        self._report = partial(_report, tier.reporter, key)
+        if (counts := tier.gate.counts_behind(answer)) is None:
             return  # `on_outage` has let it through with no slot.
-        self._renewer, self._plan = renewer_of(backend), caller_plan
-        for index, status in enumerate(statuses_of(decision)):
-            if status.limit.strategy.is_leased and status.receipt is not None:
+        self._counts, self._renewer = counts, tier.gate.renewer_behind(answer)
+        for index in tier.policy.slot_limits:
+            if (receipt := answer.receipt(index)) is not None:
                 lease = Lease(
-                    plan=caller_plan.innermost,
+                    counts=counts.on_background_loop,
                     index=index,
-                    key=keys[index],
-                    slots=costs[index],
-                    receipt=status.receipt,
-                    expires_at=asked_at + status.limit.strategy.span,
-                    on_lost=self._reporter.lost,
+                    key=call.keys[index],
+                    slots=call.costs[index],
+                    receipt=receipt,
+                    expires_at=asked_at + counts.limits[index].strategy.span,
+                    on_lost=partial(self._report, LeaseLost),
                 )
                 self._leases.append(lease)
-                self._reporter.report(SlotsTaken, lease)
+                self._report(SlotsTaken, lease)
                 self._renewer.hold(lease)
 
     @property
@@ -90,34 +57,34 @@ class Slots:
         if sent := self.start_release():
             await asyncio.wait([sent])  # which, if it is cancelled, leaves the release to finish
 
-    def start_release(self) -> "asyncio.Future[Receipts] | None":
-        """Release without awaiting, as a callback must. Return the answer if it is yet to come."""
-        if self._pid != os.getpid():
-            return None
-        changes = {}
-        for lease in self._leases:
+    def start_release(self) -> asyncio.Future[list[None]] | None:
+        """Release without awaiting, as a callback must. Return the reply if it is yet to come."""
+        changes: dict[Lease, GiveBack] = {}
+        for lease in self._leases if self._pid == os.getpid() else ():
             was_held, change = self._renewer.begin_release(lease)
             if change is not None:
                 changes[lease] = change
             if was_held:
-                self._reporter.report(SlotsReleased, lease)
+                self._report(SlotsReleased, lease)
+        if not changes:
+            return None
         try:
-            if changes and not isinstance(sent := self._plan.adjust([*changes.values()]), list):
-                answer = asyncio.ensure_future(sent)
-                answer.add_done_callback(partial(self._release_answered, changes))
-                return answer
+            reply = self._counts.adjust([*changes.values()])
+            if self._counts.suspends:
+                sent = asyncio.ensure_future(reply)
+                sent.add_done_callback(partial(self._release_answered, changes))
+                return sent
+            run_blocking(reply)
         except LimiterError as error:
             self._release_failed(changes, error)
         return None
 
-    def _release_answered(
-        self, leases: Iterable[Lease], answer: "asyncio.Future[Receipts]"
-    ) -> None:
-        if not answer.cancelled() and (error := answer.exception()):
+    def _release_answered(self, leases: Iterable[Lease], reply: asyncio.Future[list[None]]) -> None:
+        if not reply.cancelled() and (error := reply.exception()):
             self._release_failed(leases, error)
 
     def _release_failed(self, leases: Iterable[Lease], error: BaseException) -> None:
-        _log.warning("could not release a slot of %r: %s", self._reporter.name, error)
+        _log.warning("could not release a slot of %r: %s", self._name, error)
         for lease in leases if has_not_run(error) else ():
             self._renewer.release_failed(lease)
 
@@ -128,8 +95,13 @@ class Slots:
             for lease in held:
                 lease.state = LeaseState.DROPPED
             warnings.warn(
-                f"a permit of limiter {self._reporter.name!r} was dropped without release(), so "
+                f"a permit of limiter {self._name!r} was dropped without release(), so "
                 "its slot stays taken until its lease ends; use throttle(), which releases it",
                 ResourceWarning,
                 stacklevel=1,
             )
+
+
+def _report(reporter: Reporter, key: Key, kind: type[SlotEvent], lease: Lease) -> None:
+    if reporter.observers:
+        reporter.publish(kind(reporter.name, key, lease.limit.name, lease.slots))

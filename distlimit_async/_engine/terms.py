@@ -3,15 +3,16 @@
 import math
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any
 
 from distlimit_async._core.forks import restart_after_fork
-from distlimit_async._core.messages import NO_WAIT, Terms, stored_key
-from distlimit_async._engine.waiting import Scheduler
+from distlimit_async._core.policy import Policy
+from distlimit_async._engine.options import Options
+from distlimit_async._engine.waiting.scheduler import Scheduler
+from distlimit_async.calls import NO_WAIT, Terms, stored_key
 from distlimit_async.units import Duration, microseconds, whole
 
 # The defaults are these very objects, which spares them the checks. `False` and `True` are not.
-USUAL_PRIORITY, USUAL_WEIGHT = 0, 1
+_USUAL_PRIORITY, _USUAL_WEIGHT = 0, 1
 
 _MOST_URGENT = 100
 # Beyond these a share is as good as all or nothing, and tags would lose their precision.
@@ -37,19 +38,21 @@ def checked_weight(weight: object) -> float:
     return float(min(max(weight, _LIGHTEST), _HEAVIEST))
 
 
-def unless_usual(priority: object, tenant: object, weight: object) -> dict[str, Any]:
-    """These as keyword arguments for `acquire`, or none if all have their defaults.
-
-    A subclass or a test double whose `acquire` does not take them then still works.
-    """
-    if priority is USUAL_PRIORITY and tenant is None and weight is USUAL_WEIGHT:
-        return {}
-    return {"priority": priority, "tenant": tenant, "weight": weight}
+def check_terms(max_wait: object, priority: object, tenant: object, weight: object) -> None:
+    """Check those that are not functions, which give their values only when a call is made."""
+    if max_wait is not None:
+        microseconds("max_wait", max_wait)
+    if priority is not _USUAL_PRIORITY and not callable(priority):
+        checked_priority(priority)
+    if tenant is not None and not callable(tenant):
+        checked_tenant(tenant)
+    if weight is not _USUAL_WEIGHT and not callable(weight):
+        checked_weight(weight)
 
 
 def without_waiting(priority: object) -> Terms:
     """The terms of `try_acquire` and `peek`."""
-    return _at_priority(checked_priority(priority))
+    return NO_WAIT if priority is _USUAL_PRIORITY else _at_priority(checked_priority(priority))
 
 
 @lru_cache(maxsize=2 * _MOST_URGENT + 1)
@@ -60,18 +63,18 @@ def _at_priority(priority: int) -> Terms:
 class TermsReader:
     """Makes the terms of `acquire` for one limiter. Equal arguments give the same object."""
 
-    for_plain_key: Terms  # with every argument left out
-    for_mapping_key: Terms
     _cached: Callable[[int, int, bool], Terms]
 
-    def __init__(self, scheduler: Scheduler, max_wait: int, may_wait: bool, may_book: bool) -> None:
-        self._scheduler, self._max_wait = scheduler, max_wait
-        self._may_wait, self._may_book = may_wait, may_book
+    def __init__(self, scheduler: Scheduler, options: Options) -> None:
+        self._scheduler, self._max_wait = scheduler, options.max_wait
+        self._may_wait = not options.shadow and options.max_waiters != 0
+        self._may_book = options.max_waiters is None  # A booking needs a free place.
         self._start_afresh()
         restart_after_fork(self)
 
     def read(
         self,
+        policy: Policy,
         key: object,
         max_wait: Duration | None,
         priority: int,
@@ -79,7 +82,11 @@ class TermsReader:
         weight: float,
     ) -> Terms:
         span = self._max_wait if max_wait is None else microseconds("max_wait", max_wait)
-        terms = self._cached(span, checked_priority(priority), isinstance(key, str))
+        # Slots are never booked. With a mapping, a booking could shut a count that others share.
+        may_book = isinstance(key, str) and not policy.slot_limits
+        if priority is _USUAL_PRIORITY and tenant is None and weight is _USUAL_WEIGHT:
+            return self._cached(span, priority, may_book)
+        terms = self._cached(span, checked_priority(priority), may_book)
         tenant, weight = checked_tenant(tenant), checked_weight(weight)
         if terms.waits and (tenant is not None or weight != 1):
             return terms._replace(
@@ -87,12 +94,11 @@ class TermsReader:
             )
         return terms
 
-    def _make(self, max_wait: int, priority: int, has_plain_key: bool) -> Terms:
+    def _make(self, max_wait: int, priority: int, may_book: bool) -> Terms:
         if not max_wait or not self._may_wait:
             return _at_priority(priority)
         pacing = self._scheduler.pacing
-        # With a mapping, a booking could shut a count that other keys share.
-        horizon = min(pacing.horizon, max_wait) if has_plain_key and self._may_book else 0
+        horizon = min(pacing.horizon, max_wait) if may_book and self._may_book else 0
         return Terms(
             priority=priority,
             owner=self._scheduler.owner,
@@ -105,5 +111,3 @@ class TermsReader:
 
     def _start_afresh(self) -> None:
         self._cached = lru_cache(maxsize=64)(self._make)
-        self.for_plain_key = self._cached(self._max_wait, 0, True)
-        self.for_mapping_key = self._cached(self._max_wait, 0, False)

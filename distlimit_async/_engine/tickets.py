@@ -3,12 +3,10 @@
 import logging
 import math
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
-from distlimit_async._core.decision import Decision, statuses_of
-from distlimit_async._core.errors import BackendUnavailable
-from distlimit_async._core.messages import Change, Keys, Limit, TicketRecord
-from distlimit_async._core.policy import Cost, Policy
+from distlimit_async._core.changes import SettleTicket
+from distlimit_async._core.policy import Policy
 from distlimit_async._core.ticket import (
     IN_DOUBT,
     LIFETIME,
@@ -18,15 +16,19 @@ from distlimit_async._core.ticket import (
     fingerprint,
     fingerprint_of,
 )
-from distlimit_async._engine.outage import GuardedPlan
 from distlimit_async._engine.settlement import Settlement
+from distlimit_async._engine.tier import Tier
+from distlimit_async.calls import Answer, Call, Cost, Limit
+from distlimit_async.errors import BackendUnavailable
 from distlimit_async.strategies.base import STAMP
 from distlimit_async.strategies.special_amounts import amount_of
+
+_EXPIRED = "the ticket has expired: one is good for 7 days from its call"
 
 _log = logging.getLogger("distlimit_async")
 
 
-def issue(plan: GuardedPlan, keys: Keys, decision: Decision, settlement: Settlement) -> Ticket:
+def issue(tier: Tier, call: Call, answer: Answer, settlement: Settlement) -> Ticket:
     """The ticket of an admitted call, with its account as that stands. This does no I/O."""
     if settlement.in_flight:
         raise RuntimeError("the ticket cannot be read while settle is running; read it before")
@@ -35,31 +37,28 @@ def issue(plan: GuardedPlan, keys: Keys, decision: Decision, settlement: Settlem
             fingerprint_of(limit),
             key,
             amount_of(limit.strategy),
-            settlement.charges_for_ticket(index),
+            settlement.debits_for_ticket(index),
         )
-        for index, (limit, key) in enumerate(zip(plan.policy.limits, keys, strict=True))
+        for index, (limit, key) in enumerate(zip(tier.policy.limits, call.keys, strict=True))
         if not limit.strategy.is_leased  # Slots stay with the permit.
     ]
     # The store's own time, where it gave one, because the store will judge the ticket's age.
-    stamps = [
-        plan.shared.state_of(index, status.receipt)[STAMP]
-        for index, status in enumerate(statuses_of(decision))
-        if status.receipt is not None and not decision.degraded
-    ]
-    expires_at = max(stamps, default=plan.backend.clock.now()) + LIFETIME
-    flags = SHADOWED * decision.shadowed | IN_DOUBT * settlement.in_doubt
-    return Ticket(_limiter_fingerprint(plan), secrets.randbits(53), expires_at, flags, entries)
+    receipts = () if answer.degraded else map(answer.receipt, range(len(call.keys)))
+    stamps = [receipt[STAMP] for receipt in receipts if receipt is not None]
+    expires_at = max(stamps, default=tier.gate.backend.clock.now()) + LIFETIME
+    flags = SHADOWED * answer.shadowed | IN_DOUBT * settlement.in_doubt
+    return Ticket(_limiter_fingerprint(tier), secrets.randbits(53), expires_at, flags, entries)
 
 
-def checked_totals(plan: GuardedPlan, ticket: Ticket, cost: Cost) -> dict[int, int]:
+def checked_totals(tier: Tier, ticket: Ticket, cost: Cost) -> dict[int, int]:
     """The totals by limit, if the ticket is for this limiter and for each of those limits."""
-    limits = plan.policy.limits
-    if ticket.limiter != _limiter_fingerprint(plan):
+    limits = tier.policy.limits
+    if ticket.limiter != _limiter_fingerprint(tier):
         raise ValueError(
             f"the ticket is another limiter's: {limits[0].namespace!r} can settle only those "
             "that were issued under that name, with the same backend settings"
         )
-    totals = plan.policy.totals(cost)
+    totals = tier.policy.totals(cost)
     for index in totals:
         _entry_for(ticket, limits[index])
     if not isinstance(cost, Mapping) and len(totals) < len(ticket.entries):
@@ -80,41 +79,38 @@ def changed_amounts(policy: Policy, ticket: Ticket) -> dict[str, float]:
     }
 
 
-async def settle(plan: GuardedPlan, ticket: Ticket, totals: Mapping[int, int]) -> bool:
+async def settle(tier: Tier, ticket: Ticket, totals: Mapping[int, int]) -> bool:
     """Bring the call to these totals. Return whether that is known to be stored."""
-    limits, changes = plan.policy.limits, []
+    limits, changes = tier.policy.limits, []
     if ticket.flags & SHADOWED or not totals:
-        _check_in_date([plan.backend.clock.now() < ticket.expires_at])
+        if tier.gate.backend.clock.now() >= ticket.expires_at:
+            raise ValueError(_EXPIRED)
         return True
     for index, total in totals.items():
         entry = _entry_for(ticket, limits[index])
-        record = TicketRecord(ticket.id, ticket.expires_at, entry.charges)
-        changes.append(Change("total", index, entry.key, total, record))
+        changes.append(
+            SettleTicket(index, entry.key, total, ticket.id, ticket.expires_at, entry.debits)
+        )
     try:
-        outcomes = await plan.adjust_shared(changes)
+        outcomes = await tier.gate.counts.adjust(changes)
     except BackendUnavailable as outage:
         _log.warning("could not settle a call to %r: %s", limits[0].namespace, outage)
         return False
-    _check_in_date(outcomes)
-    if plan.thresholds:
-        for change, (charged, receipt) in zip(changes, outcomes, strict=True):
-            plan.thresholds.charged(change.index, change.key, charged, receipt)
+    for change, charged in zip(changes, outcomes, strict=True):
+        if charged is None:
+            raise ValueError(_EXPIRED)
+        tier.reporter.charged(change.index, change.key, charged.cost, charged.receipt)
     return not ticket.flags & IN_DOUBT
 
 
-def _limiter_fingerprint(plan: GuardedPlan) -> str:
-    return fingerprint(plan.backend.scope, plan.policy.limits[0].namespace)
-
-
-def _check_in_date(outcomes: Sequence[object]) -> None:
-    if not all(outcomes):
-        raise ValueError("the ticket has expired: one is good for 7 days from its call")
+def _limiter_fingerprint(tier: Tier) -> str:
+    return fingerprint(tier.gate.backend.scope, tier.policy.limits[0].namespace)
 
 
 def _entry_for(ticket: Ticket, limit: Limit) -> Entry:
     own_fingerprint, width = fingerprint_of(limit), 1 + limit.strategy.state_size
     for entry in ticket.entries:
-        if entry.fingerprint == own_fingerprint and len(entry.charges) % width == 0:
+        if entry.fingerprint == own_fingerprint and len(entry.debits) % width == 0:
             return entry
     raise ValueError(
         f"the ticket is not for limit {limit.name!r}, {limit.strategy!r}; settle it on a limiter "

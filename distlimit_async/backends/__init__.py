@@ -4,7 +4,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from distlimit_async.backends.memory import MemoryBackend
-from distlimit_async.backends.urls import backend_from_url
 
 # A program loads only the driver that it uses. redis-py alone doubles the time of an import.
 _MODULES = {
@@ -25,4 +24,4 @@ else:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
-__all__ = ["MemoryBackend", "PostgresBackend", "RedisBackend", "SQLiteBackend", "backend_from_url"]
+__all__ = ["MemoryBackend", "PostgresBackend", "RedisBackend", "SQLiteBackend"]

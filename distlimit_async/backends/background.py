@@ -21,36 +21,38 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Generic, TypeVar
 
-from distlimit_async._core.errors import BackendUnavailable, LimiterError
 from distlimit_async._core.forks import restart_after_fork
+from distlimit_async.errors import BackendUnavailable, LimiterError
 
 T = TypeVar("T")
 
 _GRACE_AT_EXIT = 0.25  # seconds
 
 
+def started(function: Callable[[], Awaitable[T]]) -> asyncio.Future[T]:
+    """Call the function now, on the running loop. Even an error that it raises is in the future."""
+    try:
+        return asyncio.ensure_future(function())
+    except Exception as error:
+        failed: asyncio.Future[T] = asyncio.Future()
+        failed.set_exception(error)
+        return failed
+
+
 class Job(Generic[T]):
-    """A function to call on the loop, where its result is also awaited if need be."""
+    """A function to call on the loop, where its result is then awaited."""
 
-    __slots__ = ("_args", "_done", "_function", "outcome")
+    __slots__ = ("_done", "_function", "outcome")
 
-    def __init__(self, function: Callable[..., T | Awaitable[T]], *args: Any) -> None:
-        self._function, self._args = function, args
+    def __init__(self, function: Callable[[], Awaitable[T]]) -> None:
+        self._function = function
         self.outcome: asyncio.Future[T] | None = None  # from when it has started
         self._done = threading.Lock()  # the cheapest thing on which a thread can wait
         self._done.acquire()
 
     def start(self) -> None:
-        outcome: Any
-        try:
-            outcome = self._function(*self._args)
-        except Exception as error:
-            outcome = asyncio.Future()
-            outcome.set_exception(error)
-        if type(outcome) is not asyncio.Future:
-            outcome = asyncio.ensure_future(_resolved(outcome))
-        self.outcome = outcome
-        outcome.add_done_callback(self._finished)
+        self.outcome = started(self._function)
+        self.outcome.add_done_callback(self._finished)
 
     def wait(self) -> "asyncio.Future[T]":
         """Block until it has finished. This is for one thread, once."""
@@ -60,10 +62,6 @@ class Job(Generic[T]):
 
     def _finished(self, outcome: object) -> None:
         self._done.release()
-
-
-async def _resolved(result: T | Awaitable[T]) -> T:
-    return await result if isinstance(result, Awaitable) else result
 
 
 class _Loop(asyncio.SelectorEventLoop):
@@ -131,11 +129,11 @@ class Background:
     def is_running(self) -> bool:
         return self._loop is not None
 
-    def run(self, job: Job[T], if_interrupted: Callable[[T], object] | None = None) -> T:
+    def run(self, job: Job[T], if_interrupted: Callable[[T], None] | None = None) -> T:
         """Block until the job has finished, and return its result or raise its error.
 
         If the wait is interrupted, as by Ctrl-C, `if_interrupted` is later given the result on the
-        loop. What it returns is awaited if need be.
+        loop.
         """
         if sys.is_finalizing():  # Daemon threads have stopped for good.
             raise BackendUnavailable("the interpreter is shutting down")
@@ -152,21 +150,28 @@ class Background:
                 loop.call_soon_threadsafe(self._start_jobs, context=self._context)
             outcome = job.wait()
         except BaseException:
-            self.post(_follow_up, job, if_interrupted)
+            self.post(partial(_follow_up, job, if_interrupted))
             raise
         return outcome.result()
 
-    def post(self, function: Callable[..., object], *args: Any) -> None:
+    def post(self, function: Callable[[], Awaitable[object]]) -> None:
         """Have a function called on the loop, and its result awaited. This never blocks.
 
         Nobody hears of an outage that it meets.
         """
         if sys.is_finalizing():
             return
-        loop, job = self._loop or self._start(), Job(function, *args)
-        self._unfinished.add(job)
-        self._jobs.append(partial(self._start_posted, job))
-        loop.call_soon_threadsafe(self._start_jobs, context=self._context)
+        if self._loop is None:
+            self._start()
+        self._unfinished.add(job := Job(function))
+        self.call(partial(self._start_posted, job))
+
+    def call(self, function: Callable[[], None]) -> None:
+        """Have a plain function called on the loop, in turn with the jobs. This never blocks."""
+        if not sys.is_finalizing():
+            loop = self._loop or self._start()
+            self._jobs.append(function)
+            loop.call_soon_threadsafe(self._start_jobs, context=self._context)
 
     def finish(self, seconds: float) -> None:
         """Wait for what has been posted, but no longer than this."""
@@ -191,9 +196,12 @@ class Background:
 
     def _start_jobs(self) -> None:
         self._is_called = False
-        jobs = self._jobs
-        while jobs:
-            jobs.popleft()()
+        try:
+            while self._jobs:
+                self._jobs.popleft()()
+        finally:
+            if self._jobs:  # A plain function has raised, which must not strand those behind it.
+                asyncio.get_running_loop().call_soon(self._start_jobs)
 
     def _start_posted(self, job: Job[object]) -> None:
         def finished(outcome: "asyncio.Future[object]") -> None:
@@ -219,11 +227,11 @@ class Background:
         self._all_finished = None
 
 
-async def _follow_up(job: Job[T], then: Callable[[T], object] | None) -> None:
+async def _follow_up(job: Job[T], then: Callable[[T], None] | None) -> None:
     if job.outcome is not None:  # Otherwise the interruption came before it was handed over.
         result = await job.outcome
         if then is not None:
-            await _resolved(then(result))
+            then(result)
 
 
 background = Background()

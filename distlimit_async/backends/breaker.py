@@ -5,10 +5,10 @@ import threading
 from dataclasses import dataclass
 from time import monotonic
 
-from distlimit_async._core.errors import BackendUnavailable
 from distlimit_async._core.forks import restart_after_fork
 from distlimit_async._core.weak_set import WeakSet
 from distlimit_async.backends.base import Listener
+from distlimit_async.errors import BackendUnavailable
 
 _PROBE_EVERY = 0.25
 

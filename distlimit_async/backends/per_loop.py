@@ -7,8 +7,8 @@ from contextlib import suppress
 from typing import Generic, Protocol, TypeVar
 from weakref import WeakValueDictionary, finalize, ref
 
-from distlimit_async._core.errors import BackendMisconfigured
 from distlimit_async._core.forks import restart_after_fork
+from distlimit_async.errors import BackendMisconfigured
 
 
 class LoopLink(Protocol):

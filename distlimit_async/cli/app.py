@@ -7,9 +7,9 @@ import sys
 
 import click
 
-from distlimit_async._core.errors import LimiterError
 from distlimit_async.cli import doctor, keys, naming, run, top
 from distlimit_async.cli.output import say
+from distlimit_async.errors import LimiterError
 
 
 @click.group(

@@ -8,7 +8,7 @@ import click
 from rich.text import Text
 
 from distlimit_async import AsyncLimiter, Decision, Usage
-from distlimit_async._core.policy import Cost, Key
+from distlimit_async.calls import Cost, Key
 from distlimit_async.cli import mismatch, naming, output
 from distlimit_async.cli.output import Failure, shown, spell
 from distlimit_async.cli.overdue import overdue_slots

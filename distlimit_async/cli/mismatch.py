@@ -8,9 +8,9 @@ from collections.abc import Collection
 from redis.exceptions import ResponseError
 
 from distlimit_async import AsyncLimiter, BackendMisconfigured, Concurrency, RedisBackend
-from distlimit_async._core.policy import Key
 from distlimit_async.backends.redis import inspection, layout
 from distlimit_async.backends.redis.layout import Kind
+from distlimit_async.calls import Key
 from distlimit_async.cli.naming import STRATEGIES, redis_of
 from distlimit_async.cli.output import Failure, say
 

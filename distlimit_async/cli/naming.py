@@ -7,7 +7,6 @@ import re
 import sys
 from collections.abc import Callable, Coroutine
 from contextlib import redirect_stdout
-from dataclasses import fields
 from typing import Any, TypeVar
 
 import click
@@ -28,7 +27,6 @@ from distlimit_async import (
     backend_from_url,
 )
 from distlimit_async._core.policy import Limits
-from distlimit_async._engine.admission import admission_for
 from distlimit_async._engine.engine import Engine
 from distlimit_async.backends.base import Backend
 from distlimit_async.cli.values import by_name, duration, whole_number
@@ -224,7 +222,6 @@ def _imported(given: dict[str, Any]) -> AsyncLimiter:
 
 def _as_async(blocking: Limiter) -> AsyncLimiter:
     """A limiter with the same limits and options, since the commands run on an event loop."""
-    options = {each.name: getattr(blocking._admission.engine, each.name) for each in fields(Engine)}
-    twin = object.__new__(AsyncLimiter)
-    twin._admission = admission_for(Engine(**options), blocking._policy)
+    engine, twin = Engine(blocking._engine.options), object.__new__(AsyncLimiter)
+    twin._set_up(engine, engine.tiers.for_policy(blocking._policy))
     return twin

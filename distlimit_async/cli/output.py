@@ -12,8 +12,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from distlimit_async._core.decision import Decision, LimitStatus
-from distlimit_async._core.policy import Key
+from distlimit_async.calls import Key
+from distlimit_async.decision import Decision, LimitStatus
 from distlimit_async.strategies.special_amounts import SpecialAmount, Unlimited
 
 FIGURES = ("Limit", "Usage", "", "Remaining", "Retry after", "Reset after")

@@ -1,8 +1,8 @@
 """Finds the slots whose holders have stopped renewing them, but whose leases have not ended."""
 
 from distlimit_async import AsyncLimiter, Decision, RedisBackend
-from distlimit_async._core.policy import Key
 from distlimit_async.backends.redis import inspection
+from distlimit_async.calls import Key
 from distlimit_async.cli.output import slots_in_use
 
 

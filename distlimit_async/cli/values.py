@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import click
 
 from distlimit_async._api.limiter import AsyncLimiter
-from distlimit_async._core.policy import Cost, Key
 from distlimit_async._core.rates import parse_rates
+from distlimit_async.calls import Cost, Key
 from distlimit_async.units import CENTURY, SECOND
 
 _NUMBER = r"(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)"

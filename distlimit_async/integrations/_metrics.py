@@ -3,9 +3,10 @@
 import threading
 from abc import ABC, abstractmethod
 
-from distlimit_async._core.decision import Decision
 from distlimit_async._core.forks import restart_after_fork
+from distlimit_async.decision import Decision
 from distlimit_async.events import (
+    Allowed,
     Decided,
     Event,
     LeaseLost,
@@ -32,12 +33,10 @@ OUTAGE = "1 while the limiter's backend is unavailable, else 0."
 
 
 def _outcome(decision: Decision) -> str:
-    if not decision._flags:
-        return "allowed"
     if decision.degraded:
         return "degraded_allowed" if decision else "degraded_denied"
-    if decision.shadowed:
-        return "shadowed"
+    if decision.allowed:
+        return "shadowed" if decision.shadowed else "allowed"
     return "blocked" if decision.blocked else "denied"
 
 
@@ -58,7 +57,8 @@ class MetricsObserver(ABC):
             self._add_outage(limiter, 0)
         if isinstance(event, Decided):
             decision = event.decision
-            self._decided(limiter, decision.limit_name, _outcome(decision), event.backend_seconds)
+            outcome = "allowed" if type(event) is Allowed else _outcome(decision)
+            self._decided(limiter, decision.limit_name, outcome, event.backend_seconds)
         elif isinstance(event, Queued):
             self._add_waiters(limiter, 1)
             self._add_to_queue(limiter, event.priority, 1)

@@ -34,7 +34,7 @@ class LeakyBucket(Strategy):
     def charge(self, state: State, now: int, cost: int) -> tuple[State, int]:
         _, free_at, generation = state
         early = free_at - now
-        busy = early - -cost * self.span // self.limit  # `_time_for`, written out for speed
+        busy = early + self._time_for(cost)
         return (now, now + (busy if busy < CENTURY else CENTURY), generation), -early
 
     def refund(self, state: State, now: int, cost: int) -> State:

@@ -11,13 +11,16 @@ end at k. No entry beyond `mended` has a shift, so a log that is never settled p
 
 The older entries are an array that successive states share. A charge appends to it in place, and
 its new state may then be thrown away. The entry left over is known by having the newest's expiry.
+Any other edit goes to a draft of the array: see draft.py.
 """
 
 from array import array
 from bisect import bisect_left
 from collections.abc import Callable
+from typing import Self
 
 from distlimit_async.strategies.base import State
+from distlimit_async.strategies.draft import Draft
 from distlimit_async.units import WRAP
 
 # used     the usage of the entries from `first` on
@@ -47,11 +50,16 @@ class Ledger:
         self.last: int = last
         self.mended: int = mended
         self._stored_first: int = first
-        if self.older and self.older[_EXPIRY - _FIELDS] == self.lapse:
-            del self.older[-_FIELDS:]
-        if used and self.lapse - spread <= now:
-            first = self.find(lambda entry: self.expiry(entry) > now, first + 1)
-            self.used, self.first = self.after(first - 1), first
+        if older and older[_EXPIRY - _FIELDS] == lapse:
+            del older[-_FIELDS:]
+        if used and lapse - spread <= now:
+            self._drop_expired()
+
+    def drafted(self) -> Self:
+        """Make it ready for `drop_newest` and `reduce`."""
+        if self.older and type(self.older) is not Draft:
+            self.older = Draft(self.older)
+        return self
 
     def state(self) -> State:
         """The state to store. This frees the entries that the stored state no longer has."""
@@ -64,11 +72,12 @@ class Ledger:
             # Waiting until half of them are dead keeps the cost of the copy amortised.
             del older[: self._at(self._stored_first, _EXPIRY)]
         spread = lapse - self.expiry(first)
-        fields = self.used, spread, self.total, first, last, self.mended, older
-        return now, lapse, self.generation, *fields
+        used, total, mended = self.used, self.total, self.mended
+        return now, lapse, self.generation, used, spread, total, first, last, mended, older
 
     def expiry(self, entry: int) -> int:
-        expiry: int = self.lapse if entry == self.last else self.older[self._at(entry, _EXPIRY)]
+        back = entry - self.last
+        expiry: int = self.older[_FIELDS * back + _EXPIRY] if back else self.lapse
         return expiry
 
     def after(self, entry: int) -> int:
@@ -77,8 +86,8 @@ class Ledger:
             return 0
         if entry < self.first:
             return self.used
-        usage: int = self.total - self.older[self._at(entry, _TOTAL)] - self._shift(entry)
-        return usage % WRAP
+        usage: int = self.total - self.older[self._at(entry, _TOTAL)]
+        return (usage - self._shift(entry) if entry <= self.mended else usage) % WRAP
 
     def find(self, reached: Callable[[int], bool], start: int) -> int:
         """The first entry from `start` on that is `reached`; `last` if no other is."""
@@ -132,6 +141,13 @@ class Ledger:
         else:
             self.drop_newest(size)
 
+    def _drop_expired(self) -> None:
+        """The first entry has expired. In a log that is in steady use, it is often the only one."""
+        now, first = self.now, self.first + 1
+        if self.expiry(first) <= now:
+            first = self.find(lambda entry: self.expiry(entry) > now, first + 1)
+        self.used, self.first = self.after(first - 1), first
+
     def _at(self, entry: int, field: int) -> int:
         """Entries are addressed from the end, so that trimming the front moves none."""
         return _FIELDS * (entry - self.last) + field
@@ -150,6 +166,15 @@ class Ledger:
             entries.append(entry)
             entry -= entry & -entry
         return entries
+
+
+def check_entries(state: State) -> None:
+    """Raise a `ValueError` unless a state that was loaded has the older entries that it counts."""
+    _, _, _, used, _, _, first, last, mended, older = state
+    if used and not (1 <= first <= last and mended < last):
+        raise ValueError("its entries are out of order")
+    if _FIELDS * (last - first) > len(older or ()):
+        raise ValueError("some of its entries are missing")
 
 
 def pushed(older: "array[int] | None", expiry: int, total: int) -> "array[int]":

@@ -43,12 +43,15 @@ return function(limit, span, segments)
     s[STAMP] = now
   end
 
-  function log.settle(s, now, cost, receipt, _, list)
-    age(s, list, now)
-    local entries, entry = older_entries(), receipt[LAST]
-    if s[FIRST] <= entry and entry <= s[LAST]
-      and entries.expiry_of(s, list, entry) == receipt[LAPSE] then
-      entries.reduce(s, list, now, entry, cost)
+  function log.settle(s, now, cost, receipt, held, list)
+    local used, entry = age(s, list, now), receipt[LAST]
+    local is_unchanged = used == receipt[USED] and s[TOTAL] == receipt[TOTAL]
+      and s[LAST] == entry and s[LAPSE] == receipt[LAPSE]
+    if is_unchanged and cost < held and held <= used and used < MAX_USED then
+      s[USED], s[TOTAL] = used - cost, (s[TOTAL] - cost) % WRAP
+    elseif s[FIRST] <= entry and entry <= s[LAST]
+      and older_entries().expiry_of(s, list, entry) == receipt[LAPSE] then
+      older_entries().reduce(s, list, now, entry, cost)
     end
     if s.aged then trim(s, list) end
     s[STAMP] = now

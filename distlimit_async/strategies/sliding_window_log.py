@@ -73,17 +73,17 @@ class SlidingWindowLog(Strategy):
         return (now, expiry, generation, used, spread, total, first, last, mended, older), left
 
     def refund(self, state: State, now: int, cost: int) -> State:
-        ledger = Ledger(state, now)
+        ledger = Ledger(state, now).drafted()
         ledger.drop_newest(cost)
         return ledger.state()
 
     def settle(self, state: State, now: int, cost: int, receipt: State, held: int) -> State:
         _, expiry, generation, used, spread, total, first, entry, mended, older = receipt
-        if state is receipt and cost < held and expiry - spread > now:
+        if state is receipt and cost < held <= used < MAX_USED and expiry - spread > now:
             # Nothing has happened since the charge, which is the newest entry and stays one.
             total = (total - cost) % WRAP
             return now, expiry, generation, used - cost, spread, total, first, entry, mended, older
-        ledger = Ledger(state, now)
+        ledger = Ledger(state, now).drafted()
         if ledger.first <= entry <= ledger.last and ledger.expiry(entry) == expiry:
             ledger.reduce(entry, cost)
         return ledger.state()

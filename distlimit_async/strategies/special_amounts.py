@@ -1,6 +1,6 @@
 """The two amounts that no algorithm has to know of: no limit at all, and nothing at all.
 
-Each wraps a strategy that goes on counting, so a key keeps its usage whatever plan it moves to.
+Each wraps a strategy that goes on counting, so a key keeps its usage whatever tier it moves to.
 """
 
 from functools import lru_cache
@@ -28,7 +28,7 @@ class SpecialAmount(Strategy):
     _longest: int  # for which a charge keeps the count from lapsing
 
     def __init__(self, counter: Strategy) -> None:
-        shared = ("period", "span", "shape", "blank", "has_list", "dated", "is_leased")
+        shared = ("period", "span", "shape", "blank", "has_list", "dated", "is_leased", "drains")
         self._set(**{name: getattr(counter, name) for name in shared})
         self._set(code=f"special-{counter.code}", lua=_lua_around(counter.lua))
         self._set(counter=counter, options={"counter": counter})

@@ -75,11 +75,11 @@ class TokenBucket(Strategy):
         if used:
             used, credit = self._refilled(state, now)
         used += cost
+        left = self.burst - used  # before the cap, which may be no more than the burst
         if used > self._most:
             used = self._most
-        # This is `_time_for`, written out because every admission comes this way.
-        lapse = now - (-used // self._step * self.span + credit) // self._speed
-        return (now, lapse, generation, used, credit, (total + cost) % WRAP), self.burst - used
+        lapse = now + self._time_for(used, credit)
+        return (now, lapse, generation, used, credit, (total + cost) % WRAP), left
 
     def refund(self, state: State, now: int, cost: int) -> State:
         used, credit = self._refilled(state, now)

@@ -84,12 +84,12 @@ async def test_a_block_is_read(server, make, tail):
     expect(decision, denied(blocked=True, retry_after=90))
 
 
-async def test_a_booking_and_a_claim_are_read(server, make):
-    """Empty as of 0.05 s ahead, with a claim for 4 that lasts a second."""
+async def test_a_booking_is_read_beside_a_claim_of_the_first_release(server, make):
+    """Empty as of 0.05 s ahead. The claim for 4 is passed over."""
     value = "[1800057600050000,60000000,7,10,0,10,1,12345,4,1800057601000000,100000]"
     server.cli("SET", HEAD + "tb-1m", value)
     decision = await make(TokenBucket(10, 60), name="api").try_acquire("ann")
-    expect(decision, denied(retry_after=30.05))
+    expect(decision, denied(retry_after=6.05))
 
 
 @pytest.mark.parametrize(
@@ -120,12 +120,12 @@ QUEUE = [
 ]
 
 
-async def test_a_queue_is_read_beside_the_claims_of_the_release(server, make, clock):
+async def test_a_queue_is_read_beside_the_claims_of_the_first_release(server, make, clock):
     server.cli("SET", HEAD + "tb-1m", QUEUED)
     server.cli("RPUSH", HEAD + "tb-1m:queue", *QUEUE)
     limiter = make(TokenBucket(10, 60), name="api")
-    expect(await limiter.try_acquire("ann"), denied(retry_after=(2 + 4 + 1) * 6))
-    expect(await limiter.try_acquire("ann", priority=1), denied(retry_after=(2 + 1) * 6))
+    expect(await limiter.try_acquire("ann"), denied(retry_after=(4 + 1) * 6))
+    expect(await limiter.try_acquire("ann", priority=1), denied(retry_after=6))
     move(clock, 5)
     expect(await limiter.try_acquire("ann"), denied(retry_after=1))
 

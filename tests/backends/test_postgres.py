@@ -204,7 +204,7 @@ async def test_another_process_is_woken_by_a_notification(postgres_url, limiter_
 
 async def test_the_time_is_the_servers(postgres_url, limiter_on, postgres, monkeypatch):
     limiter = limiter_on(postgres_url)
-    monkeypatch.setattr(limiter.backend.clock, "time_ns", lambda: 0)
+    monkeypatch.setattr(limiter.backend.clock, "now", lambda: 0)
     await limiter.try_acquire("k")
     stamp = postgres.sql("SELECT value::json ->> 0 FROM distlimit WHERE id <> 'version'")
     assert int(stamp) / 10**6 == pytest.approx(time.time(), abs=600)

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import pickle
 import time
 from hashlib import sha256
@@ -91,17 +92,61 @@ async def test_anothers_table_of_that_name_is_refused_and_kept(make, sql):
     assert sql("SELECT count(mine) FROM distlimit") == ["0"]
 
 
-@pytest.mark.parametrize("value", ["[1]", "7", '{"state": []}', '["a", "b", 1, 1]'])
+DAMAGE = [
+    *("[1]", "7", "", "not json", '{"state": []}', '["a", "b", 1, 1]', "[1, 9e99, 1, 1]"),
+    f"[{NOW}, {2 * NOW}, 1, -5]",
+    f"[{NOW}, {2 * NOW}, 1, 2, 1, 2, 1, 9, 0, null]",  # a log that lacks its entries
+    f'[1, 2, 3, 4], "test|j|block": [{NOW}, {2 * NOW}]',  # as if it went on to another row
+]
+
+
 @pytest.mark.parametrize("strategy", [FixedWindow(5, 60), SlidingWindowLog(5, 60)], ids=repr)
-async def test_a_damaged_row_is_named_and_fails_no_other_key(make, sql, strategy, value):
-    limiter = make({"a": strategy}, on_outage="allow")
+async def test_a_damaged_count_fails_no_other_key_and_reset_clears_it(make, sql, strategy):
+    limiter, row = make({"a": strategy}, on_outage="allow"), f"test|k|count|a|{strategy.shape}"
     await limiter.try_acquire("k")
-    row = f"test|k|count|a|{strategy.shape}"
-    sql(f"UPDATE distlimit SET value = '{value}' WHERE id = '{row}'")
-    error, other = await asyncio.gather(*map(limiter.try_acquire, "kj"), return_exceptions=True)
-    assert isinstance(error, BackendMisconfigured)
-    assert f"{row!r} is damaged; delete it" in str(error)
-    assert (other.remaining, other.degraded) == (4, False)
+    for value in DAMAGE:
+        sql(f"UPDATE distlimit SET value = '{value}' WHERE id = '{row}'")
+        error, other = await asyncio.gather(*map(limiter.peek, "kj"), return_exceptions=True)
+        assert isinstance(error, BackendMisconfigured), value
+        assert f"{row!r} is damaged" in str(error)
+        assert (other.remaining, other.degraded) == (5, False), value
+        _, decision = await asyncio.gather(limiter.reset("k"), limiter.try_acquire("k"))
+        assert decision.remaining == 4, value
+
+
+async def test_unblock_clears_a_damaged_block(make, sql):
+    limiter = make("5/hour")
+    await limiter.try_acquire("k")
+    await limiter.block("k", 60)
+    sql("UPDATE distlimit SET value = 'soon' WHERE id = 'test|k|block'")
+    with pytest.raises(BackendMisconfigured, match=r"'test\|k\|block' is damaged"):
+        await limiter.try_acquire("k")
+    await limiter.unblock("k")
+    assert (await limiter.try_acquire("k")).remaining == 3
+
+
+async def test_a_damaged_page_fails_no_other_key_and_reset_clears_it(make, clock, sql):
+    limiter = make(SlidingWindowLog(20, 60))
+    for _ in range(2):
+        for _ in range(20):
+            clock.advance(1)
+            assert await limiter.try_acquire("k")
+        assert (await limiter.peek("k")).retry_after == 41
+        sql("""UPDATE distlimit SET value = '"AAAA"' WHERE id LIKE '%|0'""")
+        error, other = await asyncio.gather(*map(limiter.peek, "kj"), return_exceptions=True)
+        assert (type(error), other.remaining) == (BackendMisconfigured, 20)
+        await limiter.reset("k")
+
+
+@pytest.mark.parametrize("amount", [math.inf, 0])
+async def test_a_log_is_kept_by_a_tier_that_is_the_first_to_meet_it(store, amount):
+    original = AsyncLimiter("50/hour", backend_on(store), name="test").with_amounts(amount)
+    loaded = pickle.loads(pickle.dumps(original))
+    async with original.backend, loaded.backend:
+        for tier in [original, loaded] * 3:
+            await tier.charge("k", cost=1)
+            assert bool(await tier.try_acquire("k")) == bool(amount)
+        assert (await loaded.usage("k"))["1h"].used == (12 if amount else 6)
 
 
 async def test_a_table_that_is_dropped_is_made_again(make, sql):

@@ -20,7 +20,7 @@ from distlimit_async import (
     RedisBackend,
     TokenBucket,
 )
-from distlimit_async._engine import engine
+from distlimit_async._engine import tiers
 from tests.billing.conftest import used
 from tests.support.servers import HOST, free_port
 from tests.support.timeline import denied, expect
@@ -156,12 +156,20 @@ def test_amounts_must_say_which_limit():
 
 
 def test_tiers_are_remembered_up_to_a_bound(monkeypatch):
-    monkeypatch.setattr(engine, "_MOST_TIERS", 20)
+    monkeypatch.setattr(tiers, "_MOST_TIERS", 20)
     free = AsyncLimiter("5/s")
     assert free.with_amounts(7).limits["1s"] is free.with_amounts(7).limits["1s"]
     strategies = [weakref.ref(free.with_amounts(n).limits["1s"]) for n in range(1, 200)]
     gc.collect()
     assert sum(each() is not None for each in strategies) <= 21
+
+
+def test_most_tiers_stay_ready_when_a_few_too_many_come_round_in_turn(monkeypatch):
+    monkeypatch.setattr(tiers, "_MOST_TIERS", 1000)
+    free, rounds = AsyncLimiter("5/s"), []
+    for _ in range(2):
+        rounds.append([free.with_amounts(n).limits["1s"] for n in range(1, 1101)])
+    assert sum(first is second for first, second in zip(*rounds, strict=True)) > 550
 
 
 def test_thousands_of_customers_with_a_cycle_each_are_remembered():

@@ -276,8 +276,8 @@ async def test_a_leap_of_the_stores_clock_is_noticed_at_the_next_renewal(
     holder, other, clock, monkeypatch
 ):
     async with holder().throttle("k") as permit:
-        time_ns = clock.time_ns  # The date leaps, and the steady time that paces renewals does not.
-        monkeypatch.setattr(clock, "time_ns", lambda: time_ns() + LEASE * 10**9)
+        now = clock.now  # The date leaps, and the steady time that paces renewals does not.
+        monkeypatch.setattr(clock, "now", lambda: now() + LEASE * 10**6)
         assert (await in_use(other), permit.lost) == (0, False)
         clock.advance(LEASE / 3)
         wait_until(lambda: permit.lost, "the loss")

@@ -151,13 +151,13 @@ async def test_a_burst_behind_slow_round_trips_is_not_an_outage(connect, proxy, 
 
 @pytest.mark.parametrize("ticks", range(6))
 async def test_a_blocked_loop_is_not_an_outage(connect, proxy, loop_time, ticks):
-    limiter = connect(proxy.url, timeout=3, on_outage="allow")
+    limiter = connect(proxy.url, timeout=60, on_outage="allow")
     await limiter.peek()
     await limiter.backend.aclose()
     call = asyncio.create_task(limiter.try_acquire())
     for _ in range(3 * ticks):
         await asyncio.sleep(0)
-    loop_time.leap(3.1)
+    loop_time.leap(61)
     expect(await call, allowed(degraded=False, remaining=4))
 
 

@@ -125,16 +125,16 @@ async def test_an_open_circuit_sends_nothing_but_one_probe(connect, proxy):
         assert all(decision.degraded for decision in await asyncio.gather(*tasks))
 
 
-async def test_a_plan_tells_that_it_is_down_and_probes_in_the_background(connect, own_server):
+async def test_counts_tell_that_they_are_down_and_probe_in_the_background(connect, own_server):
     limiter = connect(own_server.url, on_outage="allow")
-    plan = limiter.backend.prepare(limiter._policy.limits)
+    counts = limiter.backend.prepare(limiter._policy.limits)
     own_server.stop()
     await limiter.try_acquire("k")
-    assert not plan.is_down(("k",)), "one failure may be a single bad connection"
+    assert not counts.is_down(("k",)), "one failure may be a single bad connection"
     await limiter.try_acquire("k")
-    assert plan.is_down(("k",))
+    assert counts.is_down(("k",))
     own_server.start()
-    while plan.is_down(("k",)):
+    while counts.is_down(("k",)):
         await asyncio.sleep(0.02)
     expect(await limiter.peek("k"), allowed(degraded=False, remaining=5))
 

@@ -1,9 +1,8 @@
 """Leases agree with the naive model, in Python and in Lua.
 
-The plans are driven directly, so that renewals come at any instant, late, or not at all.
+The counts are driven directly, so that renewals come at any instant, late, or not at all.
 """
 
-import inspect
 import itertools
 from dataclasses import dataclass
 from datetime import timedelta
@@ -12,8 +11,8 @@ from random import Random
 import pytest
 
 from distlimit_async import Concurrency
-from distlimit_async._core.decision import statuses_of
-from distlimit_async._core.messages import NO_WAIT, Change, Limit
+from distlimit_async._core.changes import GiveBack, Renew, Reset
+from distlimit_async.calls import Call, Limit
 from tests.properties.model import micros, model_of
 from tests.support.stores import SQL
 
@@ -30,8 +29,9 @@ FEW = (
 )
 
 
-async def done(result):
-    return await result if inspect.isawaitable(result) else result
+async def free_slots(counts):
+    (status,) = (await counts.peek(Call(("k",), (0,)))).statuses
+    return status.remaining
 
 
 @dataclass(eq=False)
@@ -41,9 +41,9 @@ class Holder:
     charge: int | None  # the model's name for it, or None once its fate is unknown
     ends: int
 
-    def change(self, verb):
+    def change(self, kind):
         held = 0 if self.charge is None else self.slots
-        return Change(verb, 0, "k", self.slots, self.receipt, held)
+        return kind(0, "k", self.slots, self.receipt, held)
 
 
 @pytest.mark.parametrize("store", ["memory", "redis", *SQL], indirect=True)
@@ -51,7 +51,7 @@ class Holder:
 @pytest.mark.parametrize(("gaps", "verbs"), [CROWD, FEW], ids=["a crowd", "a few"])
 async def test_takes_renewals_and_releases_in_any_order(backend, clock, limit, gaps, verbs):
     dice, slots, names = Random(limit), Concurrency(limit, lease=30), itertools.count()
-    plan = backend.prepare([Limit("test", "concurrent", slots, False)])
+    counts = backend.prepare([Limit("test", "concurrent", slots, False)])
     model, holders = model_of(slots), []
 
     for step in range(800):
@@ -59,16 +59,16 @@ async def test_takes_renewals_and_releases_in_any_order(backend, clock, limit, g
         now, verb = clock.now(), dice.choice(verbs) if holders else "take"
         holder = holders and dice.choice(holders)
         if step % 300 == 299:
-            await done(plan.adjust([Change("reset", 0, "k")]))
+            await counts.adjust([Reset(0, "k")])
             model = model_of(slots)
             for each in holders:
                 each.ends = now
         elif verb == "take":
             cost = dice.randint(1, limit // 40 + 1)
-            decision = await done(plan.take(("k",), (cost,), NO_WAIT))
-            assert micros(decision.retry_after) == model.retry_after(now, cost)
-            if decision:
-                receipt = statuses_of(decision)[0].receipt
+            answer = await counts.take(Call(("k",), (cost,)))
+            assert answer.wait == model.retry_after(now, cost)
+            if answer.allowed:
+                receipt = answer.receipt(0)
                 holders.append(Holder(cost, receipt, name := next(names), now + LEASE))
                 model.charge(now, cost, name)
         elif verb == "wait":  # until a lease is about to end, or just has
@@ -78,10 +78,10 @@ async def test_takes_renewals_and_releases_in_any_order(backend, clock, limit, g
         elif verb == "release":
             holders.remove(holder)
             if holder.charge is not None:
-                await done(plan.adjust([holder.change("settle")]))
+                await counts.adjust([holder.change(GiveBack)])
                 model.release(holder.charge)
         else:
-            (receipt,) = await done(plan.adjust([holder.change("renew")]))
+            (receipt,) = await counts.adjust([holder.change(Renew)])
             assert (receipt is not None) == (now < holder.ends)
             if receipt is None:
                 holders.remove(holder)
@@ -91,22 +91,21 @@ async def test_takes_renewals_and_releases_in_any_order(backend, clock, limit, g
                 holder.charge = None
                 if verb == "renew":
                     holder.receipt, holder.charge, holder.ends = receipt, name, now + LEASE
-        seen = await done(plan.peek(("k",), (0,), NO_WAIT))
-        assert seen.remaining == model.remaining(clock.now()), (step, verb)
+        assert await free_slots(counts) == model.remaining(clock.now()), (step, verb)
 
 
 @pytest.mark.parametrize("store", ["memory", "redis", *SQL], indirect=True)
 async def test_the_last_holder_keeps_its_slot_for_a_whole_lease_after_a_renewal(backend, clock):
-    plan = backend.prepare([Limit("test", "concurrent", Concurrency(2, lease=30), False)])
+    counts = backend.prepare([Limit("test", "concurrent", Concurrency(2, lease=30), False)])
     receipts = []
     for _ in range(2):
-        decision = await done(plan.take(("k",), (1,), NO_WAIT))
-        receipts.append(statuses_of(decision)[0].receipt)
+        answer = await counts.take(Call(("k",), (1,)))
+        receipts.append(answer.receipt(0))
         clock.advance(10)
-    await done(plan.adjust([Change("settle", 0, "k", 1, receipts[0], 1)]))
-    await done(plan.adjust([Change("renew", 0, "k", 1, receipts[1], 1)]))
+    await counts.adjust([GiveBack(0, "k", 1, receipts[0], 1)])
+    await counts.adjust([Renew(0, "k", 1, receipts[1], 1)])
 
     clock.advance(29)
-    assert (await done(plan.peek(("k",), (0,), NO_WAIT))).remaining == 1
+    assert await free_slots(counts) == 1
     clock.advance(1)
-    assert (await done(plan.peek(("k",), (0,), NO_WAIT))).remaining == 2
+    assert await free_slots(counts) == 2

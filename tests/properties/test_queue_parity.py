@@ -1,6 +1,6 @@
 """Python and Lua agree on claims, bookings, priorities, tenants and wake-ups, field for field.
 
-The plans are driven directly, by callers that keep what a waiter would keep but are less orderly.
+The counts are driven directly, by callers that keep what a waiter would keep but are less orderly.
 """
 
 import asyncio
@@ -12,9 +12,9 @@ from random import Random
 import pytest
 
 from distlimit_async import Concurrency, MemoryBackend, RedisBackend
-from distlimit_async._core.decision import flags_of, statuses_of, turn_of
-from distlimit_async._core.messages import NO_WAIT, Change, Limit, Place, Terms, Turn
+from distlimit_async._core import changes as change
 from distlimit_async._core.rules.queue import JUDGED_CLAIMS
+from distlimit_async.calls import NO_WAIT, Call, Limit, Place, Terms, Turn
 from distlimit_async.testing import ManualClock
 from distlimit_async.units import FOREVER, MILLISECOND, SECOND
 from tests.support.timeline import START, STRATEGIES, resized
@@ -45,33 +45,36 @@ class Twins:
         self.strategies, self.seen = strategies, Counter()
         tiers = [strategies, [resized(each, 8) for each in strategies]]
         limits = [[Limit("test", str(n), each, True) for n, each in enumerate(t)] for t in tiers]
-        self.plans = [(redis.prepare(each), self.memory.prepare(each)) for each in limits]
+        self.counts = [(redis.prepare(each), self.memory.prepare(each)) for each in limits]
 
     async def decide(self, verb, tier, keys, costs, terms):
         """Returns the turn, whether the call was admitted, and each backend's receipts."""
-        lua_plan, python_plan = self.plans[tier]
-        lua = await getattr(lua_plan, verb)(keys, costs, terms)
+        (in_lua, in_python), call = self.counts[tier], Call(keys, costs, terms)
+        lua = await getattr(in_lua, verb)(call)
         turn = self.turn(lua)
         self.memory.store.new_claim = lambda: turn.claim  # Ids are random, and break ties.
         if verb == "judge":  # which only a backend with shards needs as a verb
-            python = python_plan._rules.judge(keys, costs, terms, self.redis.clock.now(), True)
+            python = in_python._rules.judge(call, self.redis.clock.now(), write=True)
         else:
-            python = getattr(python_plan, verb)(keys, costs, terms)
-        assert self.figures(lua) == self.figures(python), (verb, keys, costs, terms)
-        assert turn == self.turn(python), (verb, keys, costs, terms)
+            python = await getattr(in_python, verb)(call)
+        assert self.figures(lua) == self.figures(python), (verb, call)
+        assert turn == self.turn(python), (verb, call)
         await self.compare_wake_ups()
         for backend, woken in self.woken.items():
             backend.claimants[turn.claim] = lambda woken=woken: woken.append(turn.claim)
-        self.seen.update(claimed=bool(turn.claim), booked=bool(lua and turn.delay))
+        self.seen.update(claimed=bool(turn.claim), booked=bool(lua.allowed and turn.delay))
         self.seen["far back"] += turn.renew_in > JUDGED_CLAIMS * terms.poll
-        return turn, bool(lua), [[s.receipt for s in statuses_of(d)] for d in (lua, python)]
+        return turn, lua.allowed, [receipts_of(lua), receipts_of(python)]
 
     async def adjust(self, tier, changes, python_changes=None):
         """Returns each backend's receipt for the first change."""
-        lua_plan, python_plan = self.plans[tier]
-        lua, python = await lua_plan.adjust(changes), python_plan.adjust(python_changes or changes)
+        in_lua, in_python = self.counts[tier]
+        lua, python = (
+            await in_lua.adjust(changes),
+            await in_python.adjust(python_changes or changes),
+        )
         assert [each is None for each in lua] == [each is None for each in python], changes
-        self.seen.update(renewed=changes[0].verb == "renew" and lua[0] is not None)
+        self.seen.update(renewed=isinstance(changes[0], change.Renew) and lua[0] is not None)
         await self.compare_wake_ups()
         return lua[0], python[0]
 
@@ -84,14 +87,18 @@ class Twins:
         python.clear()
 
     @staticmethod
-    def figures(decision):
-        statuses = statuses_of(decision)
-        return flags_of(decision), [(s.wait, s.remaining, s.reset, not s.receipt) for s in statuses]
+    def figures(answer):
+        charged = [receipt is not None for receipt in receipts_of(answer)]
+        return answer.allowed, answer.blocked, answer.statuses, charged
 
     @staticmethod
-    def turn(decision):
+    def turn(answer):
         """An admission that met no queue says nothing, whether or not it was judged."""
-        return turn_of(decision) or Turn([None] * len(statuses_of(decision)))
+        return answer.turn or Turn([None] * len(answer.statuses))
+
+
+def receipts_of(answer):
+    return [answer.receipt(index) for index in range(len(answer.statuses))]
 
 
 def new_caller(dice, width, crowd=FEW):
@@ -136,11 +143,15 @@ async def interfere(twins, dice, width, charges):
     caller = new_caller(dice, width)
     index, verb = dice.randrange(width), dice.choice(["take", "peek", "adjust", "settle"])
     if verb == "adjust":
-        verb = dice.choice(
-            ["charge", "refund", "refund", "reset", "block", "block_key", "unblock", "unblock_key"]
-        )
-        amount = 2 * SECOND if "block" in verb else dice.randint(1, 4)
-        await twins.adjust(caller.tier, [Change(verb, index, caller.keys[index], amount)])
+        count, amount = (index, caller.keys[index]), dice.randint(1, 4)
+        adjustments = [
+            change.Charge(*count, amount),
+            *[change.Refund(*count, amount)] * 2,
+            change.Reset(*count),
+            *[change.Block(*count, whole_key, 2 * SECOND) for whole_key in (False, True)],
+            *[change.Unblock(*count, whole_key) for whole_key in (False, True)],
+        ]
+        await twins.adjust(caller.tier, [dice.choice(adjustments)])
     elif verb != "settle":
         ahead = tuple(dice.randint(0, 5) for _ in range(width))
         estimates = [caller.terms._replace(ahead=ahead), Terms(owner=1, ahead=ahead)]
@@ -150,8 +161,8 @@ async def interfere(twins, dice, width, charges):
         caller, receipts = charges.pop()
         if cost := caller.costs[index]:
             key, is_leased = caller.keys[index], twins.strategies[index].is_leased
-            verb = dice.choice(["settle", "settle", "renew"]) if is_leased else "settle"
-            both = ([Change(verb, index, key, cost, own[index], cost)] for own in receipts)
+            kind = change.Renew if is_leased and dice.random() < 1 / 3 else change.GiveBack
+            both = ([kind(index, key, cost, own[index], cost)] for own in receipts)
             renewed = await twins.adjust(caller.tier, *both)
             if all(renewed):
                 for own, receipt in zip(receipts, renewed, strict=True):
@@ -177,7 +188,7 @@ async def test_a_crowd_of_waiters(redis_url, kind, width, crowd):
                 await interfere(twins, dice, width, charges)
             elif luck < 0.3:
                 claim = caller.terms.claim
-                changes = [Change("withdraw", n, key, claim) for n, key in enumerate(caller.keys)]
+                changes = [change.Withdraw(n, key, claim) for n, key in enumerate(caller.keys)]
                 await twins.adjust(caller.tier, changes)
                 callers[callers.index(caller)] = new_caller(dice, width, crowd)
             elif receipts := await ask(twins, dice, caller):

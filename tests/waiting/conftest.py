@@ -3,6 +3,14 @@ import pytest
 from distlimit_async.testing import ManualClock
 from tests.support.timeline import START
 from tests.waiting.crowd import Crowd
+from tests.waiting.invariants import check_every_step
+
+
+@pytest.fixture(autouse=True)
+def invariants(monkeypatch):
+    failures = check_every_step(monkeypatch)
+    yield
+    assert not failures
 
 
 @pytest.fixture

@@ -14,15 +14,13 @@ class Tap:
         self._prepare, backend.prepare = backend.prepare, self._prepare_tapped
 
     def _prepare_tapped(self, limits):
-        plan = self._prepare(limits)
-        if getattr(plan, "tap", None) is not self:  # A backend may hand out one plan twice.
-            plan.tap = self
-            for verb in "take", "peek", "adjust", "post":
-                setattr(plan, verb, partial(self._call, verb, getattr(plan, verb)))
-        return plan
+        counts = self._prepare(limits)
+        for verb in "take", "peek", "adjust", "post":
+            setattr(counts, verb, partial(self._call, verb, getattr(counts, verb)))
+        return counts
 
     def _call(self, verb, send, *arguments):
-        if self._is_sending:  # A plan may carry out one verb by another.
+        if self._is_sending:  # A backend may carry out one verb by another.
             return send(*arguments)
         self.calls.append(verb)
         if self.is_down:

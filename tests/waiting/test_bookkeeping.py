@@ -112,7 +112,7 @@ async def test_tenants_that_give_up_behind_a_far_turn_are_forgotten(drained, cro
     for tenant in range(50):
         await crowd.join([tenant], limiter, tenant=str(tenant))
         await crowd.cancel(tenant)
-    (by_priority,) = limiter._admission.engine.scheduler.by_count.values()
+    (by_priority,) = limiter._engine.scheduler._queues.by_count.values()
     assert by_priority[0].tenants == 1
 
 

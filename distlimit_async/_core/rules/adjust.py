@@ -1,101 +1,195 @@
-"""Adjustments: what is done to a count or a block whether or not it fits."""
+"""Adjustments: several changes, of which all are made or none."""
 
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import cast
 
-from distlimit_async._core.account import Account, as_numbers, from_numbers
-from distlimit_async._core.messages import Change, Reading, TicketRecord
+from distlimit_async._core.account import Account, as_numbers, debits_from, is_brought_along
+from distlimit_async._core.changes import (
+    NOTHING_CHARGED,
+    Block,
+    Change,
+    Charge,
+    Charged,
+    GiveBack,
+    Lower,
+    Read,
+    Reading,
+    Refund,
+    Renew,
+    Reset,
+    SettleTicket,
+    TopUp,
+    Unblock,
+    Withdraw,
+)
 from distlimit_async._core.rules.claims import wake_front
 from distlimit_async._core.rules.count import Count, StoredLimit
 from distlimit_async._core.rules.lower import lower
 from distlimit_async._core.rules.transaction import Table, Transaction
+from distlimit_async.calls import Receipt, StoredKey
 from distlimit_async.strategies import State
 from distlimit_async.strategies.base import GENERATION, LAPSE, STAMP
 
 
-def adjust(stored: StoredLimit, change: Change, now: int, transaction: Transaction) -> Any:
-    """Make one change. Return its receipt if it is a charge, or what `Plan.adjust` describes."""
-    verb, amount, strategy = change.verb, change.amount, stored.strategy
-    # If the clock has jumped, the other waiters are late too, so a withdrawal keeps their claims.
-    count = Count(stored, change.key, now, late=now if verb == "withdraw" else 0)
-    state, at = count.state, count.at
-    if verb == "lower":
-        return lower(count, change)
-    if verb == "settle":
-        if _still_counts(change.receipt, state, at):
-            count.state = strategy.settle(state, at, amount, change.receipt, change.held)
-    elif verb == "renew":
-        if not _still_counts(change.receipt, state, at):
-            return None
-        if change.held:
-            state = strategy.settle(state, at, change.held, change.receipt, change.held)
-        count.state, _ = strategy.charge(state, at, amount)
-    elif verb == "charge":
-        count.state, _ = strategy.charge(state, at, amount)
-    elif verb == "refund":
-        count.state = strategy.refund(state, at, amount)
-    elif verb == "total":
-        return _total(stored, change, now, transaction)
-    elif verb == "read":
-        blocked_for = count.blocked_for()
-        return Reading(
-            at, strategy.used(state, at), state[LAPSE], blocked_for and now + blocked_for
-        )
-    elif verb == "withdraw":
+class Adjustment:
+    """Makes changes to its own copies of the counts and rows, which are saved afterwards."""
+
+    __slots__ = ("_counts", "_limits", "_now", "_transaction", "changed", "rows")
+
+    def __init__(self, limits: Sequence[StoredLimit], now: int, transaction: Transaction) -> None:
+        self._limits, self._now, self._transaction = limits, now, transaction
+        self._counts: dict[tuple[int, StoredKey], Count] = {}
+        self.changed: set[Count] = set()
+        self.rows: list[tuple[Table, Hashable, State]] = []  # blocks and tickets' records
+
+    def make(self, change: Change[object]) -> object:
+        match change:
+            case GiveBack():
+                self._give_back(change)
+            case Charge():
+                return self._charge(self._count(change), change.cost)
+            case TopUp():
+                return self._top_up(change)
+            case Withdraw():
+                self._withdraw(change)
+            case Refund():
+                self._refund(change)
+            case Renew():
+                return self._renew(change)
+            case SettleTicket():
+                return self._settle_ticket(change)
+            case Lower():
+                return self._lower(change)
+            case Read():
+                return self._read(change)
+            case Reset():
+                self._reset(change)
+            case Block():
+                self._block(change)
+            case Unblock():
+                self._unblock(change)
+        return None
+
+    def _count(self, change: Change[object], late: int = 0) -> Count:
+        """The change's count, as the changes before it have left it."""
+        count = self._counts.get(identity := (change.index, change.key))
+        if count is None:
+            count = Count(self._limits[change.index], change.key, self._now, late)
+            self._counts[identity] = count
+        else:
+            count.move_to(self._now)
+        return count
+
+    def _charge(self, count: Count, cost: int) -> Receipt:
+        count.state, _ = count.stored.strategy.charge(count.state, count.at, cost)
+        self.changed.add(count)
+        return count.state
+
+    def _top_up(self, change: TopUp) -> Receipt:
+        count, cost = self._count(change), change.cost
+        strategy, state, at = count.stored.strategy, count.state, count.at
+        if is_brought_along(strategy, change.receipt, (at, *state[LAPSE:])):
+            used = strategy.used(state, at)
+            count.state = strategy.settle(state, at, change.held, change.receipt, change.held)
+            cost += used - strategy.used(count.state, at)
+        return self._charge(count, cost)
+
+    def _give_back(self, change: GiveBack) -> None:
+        count = self._count(change)
+        if _still_counts(change.receipt, count):
+            count.state = count.stored.strategy.settle(
+                count.state, count.at, change.cost, change.receipt, change.held
+            )
+        self._freed(count)
+
+    def _refund(self, change: Refund) -> None:
+        count = self._count(change)
+        count.state = count.stored.strategy.refund(count.state, count.at, change.cost)
+        self._freed(count)
+
+    def _withdraw(self, change: Withdraw) -> None:
+        # If the clock has jumped, the other waiters are late too, so this keeps their claims.
+        count = self._count(change, late=self._now)
         if count.queue is not None:
-            count.queue.withdraw(amount)
-    elif verb in ("block", "block_key"):
-        _block(stored.blocks if verb == "block" else stored.key_blocks, change, now)
-        return None
-    else:
-        _clear(count, change, transaction)
-        return None
-    is_charge = verb in ("charge", "renew")
-    if count.queue is not None and not is_charge:
-        wake_front(count, transaction, freed=True)
-    count.save()
-    return count.state if is_charge else None
+            count.queue.withdraw(change.claim)
+        self._freed(count)
+
+    def _renew(self, change: Renew) -> Receipt | None:
+        count = self._count(change)
+        if not _still_counts(change.receipt, count):
+            return None
+        if held := change.held:
+            settle = count.stored.strategy.settle
+            count.state = settle(count.state, count.at, held, change.receipt, held)
+        return self._charge(count, change.slots)
+
+    def _settle_ticket(self, change: SettleTicket) -> Charged | None:
+        """Go by the store's own record of the call, so that a repeat does nothing."""
+        if self._now >= change.expires_at:
+            return None
+        stored, row_key = self._limits[change.index], (change.key, change.ticket_id)
+        records = self._transaction.tickets(stored.limit)
+        if record := records.states.get(row_key):
+            _, _, *numbers = record
+        else:
+            self._transaction.check_unsettled(stored.limit, row_key, change.expires_at)
+            numbers = list(change.debits)
+        debits = debits_from(numbers, stored.strategy)
+        account, charged = Account(change.index, change.key, stored.strategy, debits), None
+        for step in (steps := account.begin(change.total)):
+            receipt = cast("Receipt | None", self.make(step.change))
+            if receipt is not None:
+                account.commit(step, receipt)
+                charged = Charged(step.change.cost, receipt)
+                account.compact()
+        if steps:
+            record = self._now, change.expires_at, *as_numbers(account.debits, stored.strategy)
+            self.rows.append((records, row_key, record))
+        return charged or NOTHING_CHARGED
+
+    def _lower(self, change: Lower) -> Charged:
+        charged = lower(count := self._count(change), change)
+        if charged.cost:
+            self.changed.add(count)
+        return charged
+
+    def _read(self, change: Read) -> Reading:
+        count = self._count(change)
+        used, blocked_for = count.stored.strategy.used(count.state, count.at), count.blocked_for()
+        return Reading(count.at, used, count.state[LAPSE], blocked_for and self._now + blocked_for)
+
+    def _reset(self, change: Reset) -> None:
+        count = self._count(change)
+        count.at, count.booked = self._now, False
+        count.state = count.stored.fresh(self._now)
+        self.changed.add(count)
+        self._wake_all(count)
+
+    def _block(self, change: Block) -> None:
+        blocks, until = self._blocks(change), self._now + change.duration
+        _, old_until = blocks.states.get(change.key, (0, 0))
+        if until > max(old_until, self._now):
+            self.rows.append((blocks, change.key, (self._now, until)))
+
+    def _unblock(self, change: Unblock) -> None:
+        if change.key in (blocks := self._blocks(change)).states:
+            self.rows.append((blocks, change.key, (self._now, 0)))
+        self._wake_all(self._count(change))
+
+    def _blocks(self, change: Block | Unblock) -> Table:
+        stored = self._limits[change.index]
+        return stored.key_blocks if change.whole_key else stored.blocks
+
+    def _freed(self, count: Count) -> None:
+        if count.queue is not None:
+            wake_front(count, self._transaction, freed=True)
+        self.changed.add(count)
+
+    def _wake_all(self, count: Count) -> None:
+        for claim in count.queue.claims if count.queue else ():
+            self._transaction.wake(claim.id)
 
 
-def _still_counts(receipt: State, state: State, at: int) -> bool:
-    return bool(receipt[GENERATION] == state[GENERATION] and receipt[STAMP] <= at < receipt[LAPSE])
-
-
-def _total(
-    stored: StoredLimit, change: Change, now: int, transaction: Transaction
-) -> tuple[int, State | None] | None:
-    """Settle a ticket's call from the store's own record of it, so that a repeat does nothing."""
-    ticket: TicketRecord = change.receipt
-    if now >= ticket.expires_at:
-        return None
-    records, row_key = transaction.tickets(stored.limit), (change.key, ticket.id)
-    _, _, *numbers = records.states.get(row_key) or (0, 0, *ticket.charges)
-    index, strategy = change.index, stored.strategy
-    account = Account({index: change.key}, from_numbers(numbers, index, strategy))
-    if not (steps := account.begin({index: change.amount})):
-        return 0, None
-    receipts = [adjust(stored, step, now, transaction) for step, _ in steps]
-    account.commit(steps, receipts)
-    records.save(row_key, (now, ticket.expires_at, *as_numbers(account.charges, strategy)), now)
-    last, _ = steps[-1]
-    return (last.amount, receipts[-1]) if last.verb == "charge" else (0, None)
-
-
-def _block(blocks: Table, change: Change, now: int) -> None:
-    _, until = blocks.states.get(change.key, (0, 0))
-    if now + change.amount > max(until, now):
-        blocks.save(change.key, (now, now + change.amount), now)
-
-
-def _clear(count: Count, change: Change, transaction: Transaction) -> None:
-    """Reset a count or lift a block. Either may let any waiter in, so all are woken."""
-    stored, now = count.stored, count.now
-    if change.verb == "reset":
-        count.state = (now, now, count.state[GENERATION], *stored.strategy.blank)
-        count.at, count.booked = now, False
-        count.save()
-    else:
-        blocks = stored.blocks if change.verb == "unblock" else stored.key_blocks
-        if change.key in blocks.states:
-            blocks.save(change.key, (0, 0), now)
-    for claim in count.queue.claims if count.queue else ():
-        transaction.wake(claim.id)
+def _still_counts(receipt: Receipt, count: Count) -> bool:
+    is_same_run = receipt[GENERATION] == count.state[GENERATION]
+    return bool(is_same_run and receipt[STAMP] <= count.at < receipt[LAPSE])

@@ -9,136 +9,160 @@
 from collections.abc import Sequence
 from typing import Any
 
-from distlimit_async._core.decision import BLOCKED, DENIED, Decision, decide, statuses_of
-from distlimit_async._core.messages import Change, Costs, Keys, Limit, Status, Terms, Turn
+from distlimit_async._core.changes import Change, Result
 from distlimit_async._core.rules import claims
-from distlimit_async._core.rules.adjust import adjust
-from distlimit_async._core.rules.count import Count, StoredLimit
+from distlimit_async._core.rules.adjust import Adjustment
+from distlimit_async._core.rules.count import Count, StoredLimit, save_all
 from distlimit_async._core.rules.standing import Standing
 from distlimit_async._core.rules.transaction import Transaction
+from distlimit_async.calls import Answer, Call, Limit, Receipt, Status, Terms, Turn, Verdict
 from distlimit_async.strategies import State
 from distlimit_async.strategies.base import LAPSE, STAMP
 
-_new = object.__new__
+
+class Admitted(Answer):
+    """A call that fitted outright."""
+
+    __slots__ = ("charges", "limits")
+
+    limits: Sequence[Limit]
+    charges: list[tuple[State, int]]  # for each limit: its new state, and what remains
+
+    @property
+    def statuses(self) -> list[Status]:
+        statuses = []
+        for index, (state, remaining) in enumerate(self.charges):
+            statuses.append(Status(self.limits[index], 0, remaining, state[LAPSE] - state[STAMP]))
+        return statuses
+
+    def receipt(self, index: int) -> Receipt:
+        state, _ = self.charges[index]
+        return state
+
+    def scarcest(self) -> tuple[Limit, int]:
+        (_, least), scarcest = self.charges[0], 0
+        if len(self.charges) > 1:
+            for index, (_, remaining) in enumerate(self.charges):
+                if remaining < least:
+                    scarcest, least = index, remaining
+        return self.limits[scarcest], least
 
 
 class Rules:
     """The verbs for one set of limits. The caller has sole use of the counts that a call names."""
 
     def __init__(self, limits: Sequence[Limit], transaction: Transaction) -> None:
-        self._transaction = transaction
-        self._limits = [StoredLimit(index, each, transaction) for index, each in enumerate(limits)]
-        self._all_but_last = self._limits[:-1]
-        self._read = self._statuses  # bound once, rather than for each decision
+        self._limits, self._transaction = limits, transaction
+        self._stored = [StoredLimit(index, each, transaction) for index, each in enumerate(limits)]
 
-    def take(self, keys: Keys, costs: Costs, terms: Terms | None, now: int) -> Decision:
-        """Charge the call if it may go. With no terms, it has been judged already and may."""
-        charges: tuple[tuple[State, int], ...] = ()
-        for stored in self._limits:
-            key, cost, states = keys[stored.index], costs[stored.index], stored.states
-            old = states.get(key)
-            if old is not None and old[STAMP] <= now < old[LAPSE]:
-                at, state = now, old
-            else:
-                at, state = stored.current(old, now)
-            try_charge = stored.try_charge
-            state, remaining = charge = try_charge(state, at, cost)
+    def take(self, call: Call, now: int) -> Answer:
+        """Charge the call if it may go. This is step 1, whose twin is outright.lua."""
+        keys, costs, charges = call.keys, call.costs, []
+        for stored in self._stored:
+            key, cost = keys[stored.index], costs[stored.index]
             if (
-                remaining < 0
+                not cost
                 or key in stored.queues
-                or key in stored.own_block_rows
+                or key in stored.block_rows
                 or key in stored.key_block_rows
-                or at is not now
-                or not cost
-            ) and terms is not None:  # Something may be in its way.
-                return self._deny(keys, costs, terms, now)
-            charges += (charge,)
+            ):
+                return self.judge(call, now, write=True)
+            state = stored.states.get(key)
+            if state is None or not state[STAMP] <= now < state[LAPSE]:
+                at, state = stored.current(state, now)
+                if at > now:
+                    return self.judge(call, now, write=True)
+            _, remaining = charge = stored.charger.charge(state, now, cost)
+            if remaining < 0:
+                return self._deny(call, now)
+            charges.append(charge)
 
-        # All of them fit. The last one is at hand, so one limit needs no second loop.
-        if old is not None and cost:
-            states[key] = state
-        elif cost:
-            stored.counts.save(key, state, now)
-        if stored.index:
-            for stored in self._all_but_last:
-                key, cost = keys[stored.index], costs[stored.index]
-                state, _ = charges[stored.index]
-                if cost and key in stored.states:
-                    stored.states[key] = state
-                elif cost:
-                    stored.counts.save(key, state, now)
-        # This is `decide`, written out because the call to it would add a tenth to a decision.
-        decision = _new(Decision)
-        decision._flags, decision._answer, decision._read = 0, charges, self._read
-        return decision
+        for stored in self._stored:
+            key, (state, _) = keys[stored.index], charges[stored.index]
+            if key in stored.states:
+                stored.states[key] = state
+            else:
+                stored.counts.save(key, state)
+        answer = Admitted()
+        answer.limits, answer.charges = self._limits, charges
+        return answer
 
-    def _deny(self, keys: Keys, costs: Costs, terms: Terms, now: int) -> Decision:
+    def _deny(self, call: Call, now: int) -> Answer:
         """Deny quickly, as a flood needs, if the call is simply over a limit. Else judge it."""
         statuses, longest = [], 0
-        for stored in self._limits:
-            key = keys[stored.index]
+        for stored in () if call.terms.waits else self._stored:
+            key = call.keys[stored.index]
             at, state = stored.current(stored.states.get(key), now)
-            is_blocked = key in stored.own_block_rows or key in stored.key_block_rows
-            if is_blocked or key in stored.queues or at != now:
-                break
-            wait, remaining = stored.strategy.check(state, now, costs[stored.index], 0)
+            if (
+                at > now
+                or key in stored.queues
+                or key in stored.block_rows
+                or key in stored.key_block_rows
+            ):
+                return self.judge(call, now, write=True)
+            wait, remaining = stored.strategy.check(state, now, call.costs[stored.index], 0)
             statuses.append(Status(stored.limit, wait, remaining, state[LAPSE] - now))
             longest = wait if wait > longest else longest
-        else:
-            if longest and not terms.waits:
-                return decide(DENIED, statuses)
-        return self.judge(keys, costs, terms, now, write=True)
+        return Verdict(statuses) if longest else self.judge(call, now, write=True)
 
-    def judge(self, keys: Keys, costs: Costs, terms: Terms, now: int, write: bool) -> Decision:
+    def judge(self, call: Call, now: int, write: bool) -> Answer:
         """Decide a call that has something in its way. Without `write`, change nothing."""
-        standings, statuses = [], []
-        flags, wait = DENIED, terms.elsewhere
-        for stored in self._limits:
-            count = Count(stored, keys[stored.index], now, terms.late)
-            standings.append(each := Standing(count, costs[stored.index], terms))
+        terms, standings, statuses = call.terms, [], []
+        wait, blocked = terms.elsewhere, False
+        for stored in self._stored:
+            count = Count(stored, call.keys[stored.index], now, terms.late)
+            standings.append(each := Standing(count, call.costs[stored.index], terms))
             statuses.append(Status(stored.limit, each.wait, each.remaining, each.reset))
-            if each.wait > wait:
-                wait = each.wait
-            if each.blocked_for:
-                flags |= BLOCKED
+            wait, blocked = max(wait, each.wait), blocked or each.blocked_for > 0
 
         if wait and not _may_book(standings, wait, terms):
             for each in standings if write else ():
                 claims.challenge(each, terms.horizon, self._transaction)
-            if not terms.waits:
-                return decide(flags, statuses)
-            turn = claims.refuse(standings, terms, self._transaction, write)
-            return decide(flags, statuses, tuple, turn)
+            turn = (
+                claims.refuse(standings, terms, self._transaction, write) if terms.waits else None
+            )
+            return Verdict(statuses, allowed=False, blocked=blocked, turn=turn)
 
-        tags: list[tuple[float, float] | None] = [None] * len(standings)
-        charged = statuses_of(self.take(keys, costs, None, now + wait)) if write else ()
         for status in statuses:
             status.wait = 0
-        for index, (each, status) in enumerate(zip(standings, charged, strict=False)):
+        if write:
+            return self._admit(standings, statuses, terms, wait)
+        turn = Turn([None] * len(standings), wait) if terms.waits else None
+        return Verdict(statuses, allowed=True, turn=turn)
+
+    def adjust(self, changes: Sequence[Change[Result]], now: int) -> list[Result]:
+        """Make all of the changes, or none."""
+        adjustment = Adjustment(self._stored, now, self._transaction)
+        results: list[Any] = []  # The type of each change names that of its result.
+        for change in changes:
+            results.append(adjustment.make(change))
+        save_all(adjustment.changed, adjustment.rows)
+        return results
+
+    def _admit(
+        self, standings: Sequence[Standing], statuses: Sequence[Status], terms: Terms, lead: int
+    ) -> Answer:
+        """Charge a call that has been judged, as of `lead` from now."""
+        receipts: list[Receipt | None] = []
+        for each, status in zip(standings, statuses, strict=True):
             count = each.count
             if each.cost:
-                count.state, count.at = status.receipt, status.receipt[STAMP]
-                count.booked = wait > 0
-                status.reset += count.at - now - wait  # if the clock has stepped back
-                statuses[index] = status
-            if terms.waits:
-                tags[index] = claims.serve(each, terms, wait)
-                claims.wake_front(count, self._transaction)
-            if each.cost or (terms.waits and each.had_queue):
-                count.save()
-        return decide(0, statuses, tuple, Turn(tags, wait) if terms.waits else None)
+                count.move_to(count.now + lead)
+                count.state, remaining = count.stored.charger.charge(
+                    count.state, count.at, each.cost
+                )
+                count.booked = lead > 0
+                status.remaining = max(remaining, 0)
+                status.reset = count.state[LAPSE] - count.now - lead
+            receipts.append(count.state if each.cost else None)
 
-    def adjust(self, changes: Sequence[Change], now: int) -> list[Any]:
-        """Make each change, and return what `Plan.adjust` describes."""
-        limits, transaction = self._limits, self._transaction
-        return [adjust(limits[change.index], change, now, transaction) for change in changes]
-
-    def _statuses(self, charges: Sequence[tuple[State, int]]) -> list[Status]:
-        statuses = []
-        for stored in self._limits:
-            state, remaining = charges[stored.index]
-            statuses.append(Status(stored.limit, 0, remaining, state[LAPSE] - state[STAMP], state))
-        return statuses
+        tags = []
+        for each in standings if terms.waits else ():
+            tags.append(claims.serve(each, terms, lead))
+            claims.wake_front(each.count, self._transaction)
+        save_all([each.count for each in standings if each.cost or (tags and each.had_queue)])
+        turn = Turn(tags, lead) if terms.waits else None
+        return Verdict(statuses, allowed=True, turn=turn, receipts=receipts)
 
 
 def _may_book(standings: Sequence[Standing], wait: int, terms: Terms) -> bool:

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from math import inf
 
-from distlimit_async._core.messages import Rank, Terms, Turn
 from distlimit_async._core.rules.count import Count
 from distlimit_async._core.rules.queue import MAX_PLACEHOLDERS, Claim, Placeholder, Queue
 from distlimit_async._core.rules.standing import Standing
 from distlimit_async._core.rules.transaction import Transaction
+from distlimit_async.calls import Rank, Terms, Turn
 from distlimit_async.units import HOUR, SECOND
 
 POLL = SECOND // 2  # the most often that a claim must be renewed
@@ -150,7 +150,7 @@ def serve(standing: Standing, terms: Terms, lead: int) -> tuple[float, float] | 
             + int(min(catch_up * strategy.span / strategy.limit, HOUR))
         )
         share = count.now, count.now + lead + lasts, next_tag, virtual_time
-        count.stored.shares.save((count.key, terms.priority, terms.tenant), share, count.now)
+        count.stored.shares.save((count.key, terms.priority, terms.tenant), share)
 
     backlog = max(place.backlog - cost, 0) if place else 0
     if (backlog or terms.linger) and len(queue.placeholders) < MAX_PLACEHOLDERS:

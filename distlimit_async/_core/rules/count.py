@@ -1,13 +1,14 @@
 """One limit's tables, and one of its counts as a call finds it."""
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Collection, Hashable
+from typing import NamedTuple
 
-from distlimit_async._core.messages import Limit, StoredKey
 from distlimit_async._core.rules.queue import Queue
-from distlimit_async._core.rules.transaction import Transaction
+from distlimit_async._core.rules.transaction import Table, Transaction
+from distlimit_async.calls import Limit, StoredKey
 from distlimit_async.strategies import State, Strategy
 from distlimit_async.strategies.base import LAPSE, STAMP
+from distlimit_async.strategies.draft import for_storing
 from distlimit_async.units import MAX_USED, SECOND
 
 
@@ -20,32 +21,39 @@ class StoredLimit:
         self.key_blocks = transaction.blocks(limit.namespace, None)
         self.blocks = transaction.blocks(limit.namespace, limit.name if limit.named else None)
         self.states, self.queues = self.counts.states, self.counts.queues
-        self.own_block_rows, self.key_block_rows = self.blocks.states, self.key_blocks.states
-        # `charge`, whose second result is negative if the cost did not fit.
-        self.try_charge: Callable[[State, int, int], tuple[State, int]] = (
-            self.strategy.charge
-            if self.strategy.charge_tells_fit
-            else partial(_check_and_charge, self.strategy)
-        )
+        self.block_rows, self.key_block_rows = self.blocks.states, self.key_blocks.states
+        # The second result of its `charge` is negative if the cost did not fit.
+        tells_fit = self.strategy.charge_tells_fit
+        self.charger = self.strategy if tells_fit else _CheckingCharger(self.strategy)
 
-    def current(self, stored: State | None, now: int) -> tuple[int, State]:
+    def current(self, state: State | None, now: int, booked: bool = False) -> tuple[int, State]:
         """The instant at which to read a state, and the state then, which may be a fresh one.
 
-        That is the later of the clock and the stamp, so a clock that steps back gains nothing.
+        That is the later of the clock and the stamp, so a clock that steps back gains nothing. A
+        count that has been emptied has nothing to gain, unless its stamp is a booking.
         """
-        if stored is not None:
-            if stored[STAMP] > now:
-                now = stored[STAMP]
-            if stored[LAPSE] > now:
-                return now, stored
-            self.counts.generations.current += 1
-        return now, (now, now, self.counts.generations.current) + self.strategy.blank  # noqa: RUF005
+        if state is None:
+            return now, (now, now, self.counts.generations.current, *self.strategy.blank)
+        if state[STAMP] > now and (booked or state[LAPSE] > state[STAMP]):
+            now = state[STAMP]
+        if state[STAMP] <= now < state[LAPSE]:
+            return now, state
+        return now, self.fresh(now)
+
+    def fresh(self, now: int) -> State:
+        """The state that takes an old one's place, to which no old receipt applies."""
+        generations = self.counts.generations
+        generations.current += 1
+        return (now, now, generations.current, *self.strategy.blank)
 
 
-def _check_and_charge(strategy: Strategy, state: State, now: int, cost: int) -> tuple[State, int]:
-    wait, _ = strategy.check(state, now, cost, 0)
-    charged, remaining = strategy.charge(state, now, cost)
-    return charged, -1 if wait else max(remaining, 0)
+class _CheckingCharger(NamedTuple):
+    strategy: Strategy
+
+    def charge(self, state: State, now: int, cost: int) -> tuple[State, int]:
+        wait, _ = self.strategy.check(state, now, cost, 0)
+        charged, remaining = self.strategy.charge(state, now, cost)
+        return charged, -1 if wait else max(remaining, 0)
 
 
 class Count:
@@ -55,13 +63,16 @@ class Count:
 
     def __init__(self, stored: StoredLimit, key: StoredKey, now: int, late: int = 0) -> None:
         self.stored, self.key, self.now = stored, key, now
-        self.at, self.state = stored.current(stored.counts.states.get(key), now)
         self.booked = False
-        self.queue = stored.counts.queues.get(key)
-        if self.queue is not None:
+        state, self.queue = stored.states.get(key), stored.queues.get(key)
+        if state is not None and self.queue is not None:
             # A stamp further ahead than any booking means that the clock has stepped back.
-            self.booked = self.queue.booked and now < self.at <= now + SECOND
+            self.booked = self.queue.booked and now < state[STAMP] <= now + SECOND
             self.queue = self.queue.alive(now, late)
+        self.at, self.state = stored.current(state, now, self.booked)
+
+    def move_to(self, instant: int) -> None:
+        self.at, self.state = self.stored.current(self.state, instant, self.booked)
 
     def check(self, cost: int, ahead: int = 0) -> tuple[int, int]:
         """The wait by the clock until `cost` fits after `ahead`, and the cost that fits now."""
@@ -100,11 +111,29 @@ class Count:
         return self.queue
 
     def save(self) -> None:
-        table = self.stored.counts
+        table, self.state = self.stored.counts, for_storing(self.state)
         if self.booked or self.queue:
-            table.save(self.key, self.state, self.now)
+            table.save(self.key, self.state)
             table.queues[self.key] = queue = self.open_queue()
             queue.booked = self.booked
         elif self.state[LAPSE] > self.at or self.key in table.states:
-            table.save(self.key, self.state, self.now)
+            table.save(self.key, self.state)
             table.queues.pop(self.key, None)
+
+
+def save_all(
+    counts: Collection[Count], rows: Collection[tuple[Table, Hashable, State]] = ()
+) -> None:
+    """Save these counts and rows. An interrupt, such as Ctrl-C, is raised once all are saved."""
+    try:
+        _save_each(counts, rows)
+    except BaseException:
+        _save_each(counts, rows)
+        raise
+
+
+def _save_each(counts: Collection[Count], rows: Collection[tuple[Table, Hashable, State]]) -> None:
+    for count in counts:
+        count.save()
+    for table, key, state in rows:
+        table.save(key, state)

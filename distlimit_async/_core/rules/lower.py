@@ -10,27 +10,24 @@ This errs towards taking too little, which the next report corrects. To take too
 for good, because no report raises a count.
 """
 
-from distlimit_async._core.messages import Change
+from distlimit_async._core.changes import NOTHING_CHARGED, Charged, Lower
 from distlimit_async._core.rules.count import Count
-from distlimit_async.strategies.base import STAMP, State
+from distlimit_async.strategies.base import STAMP
 
 
-def lower(count: Count, change: Change) -> tuple[int, State] | None:
-    """Charge what the count lacks of the reported usage, and return that with its receipt.
-
-    A report that comes with no receipt is as of now.
-    """
-    strategy, state, at, receipt = count.stored.strategy, count.state, count.at, change.receipt
-    is_dated = receipt is not None and receipt[STAMP] <= at  # unless the clock has stepped back
-    if is_dated:
-        shortfall = strategy.shortfall(state, at, change.amount, receipt)
+def lower(count: Count, report: Lower) -> Charged:
+    """Charge what the count lacks of the reported usage."""
+    strategy, state, at, receipt = count.stored.strategy, count.state, count.at, report.receipt
+    if receipt is not None and receipt[STAMP] > at:
+        receipt = None  # The clock has stepped back, so it dates nothing.
+    if receipt is None:
+        shortfall = report.used - strategy.used(state, at)
     else:
-        shortfall = change.amount - strategy.used(state, at)
-    if shortfall <= change.tolerance:
-        return None
-    if is_dated:
-        count.state = strategy.backdate(state, at, shortfall, receipt)
-    else:
+        shortfall = strategy.shortfall(state, at, report.used, receipt)
+    if shortfall <= report.tolerance:
+        return NOTHING_CHARGED
+    if receipt is None:
         count.state, _ = strategy.charge(state, at, shortfall)
-    count.save()
-    return shortfall, count.state
+    else:
+        count.state = strategy.backdate(state, at, shortfall, receipt)
+    return Charged(shortfall, count.state)

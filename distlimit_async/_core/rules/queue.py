@@ -17,7 +17,7 @@ placeholder stands in for that call, or a burst of quota would go to the quickes
 from bisect import bisect_left, insort
 from dataclasses import dataclass, field, replace
 
-from distlimit_async._core.messages import Rank
+from distlimit_async.calls import Rank
 
 MAX_CLAIMS, MAX_PLACEHOLDERS = 256, 16  # on one count
 JUDGED_CLAIMS = 8  # A call looks at about this many, so a long queue costs little more than that.
@@ -120,11 +120,8 @@ class Queue:
         insort(self.claims, claim, key=Claim.sort_key)
         del self.claims[MAX_CLAIMS:]
 
-    def withdraw(self, claim_id: int) -> bool:
-        """Drop this claim. Return whether it was there."""
-        before = len(self.claims)
+    def withdraw(self, claim_id: int) -> None:
         self.claims = [claim for claim in self.claims if claim.id != claim_id]
-        return len(self.claims) < before
 
     def take_placeholder(self, owner: int, priority: int) -> Placeholder | None:
         """Remove and return this process's placeholder, for the call that it stood for."""

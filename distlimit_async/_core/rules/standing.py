@@ -10,9 +10,9 @@
 from bisect import bisect_left
 from math import inf
 
-from distlimit_async._core.messages import Place, Rank, Terms
 from distlimit_async._core.rules.count import Count
 from distlimit_async._core.rules.queue import JUDGED_CLAIMS, Claim, Queue
+from distlimit_async.calls import Place, Rank, Terms
 from distlimit_async.units import MAX_USED, SECOND
 
 OVERDUE = SECOND // 10  # a claim that is later than this no longer reserves a share

@@ -8,8 +8,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Protocol
 
-from distlimit_async._core.messages import Limit
 from distlimit_async._core.rules.queue import Queue
+from distlimit_async.calls import Limit
 from distlimit_async.strategies import State
 
 
@@ -29,7 +29,7 @@ class Table(Protocol):
     queues: dict[Hashable, Queue]  # only a key that has a state has a queue
     generations: Generations  # the same object in all tables that have these rows
 
-    def save(self, key: Hashable, state: State, now: int) -> None:
+    def save(self, key: Hashable, state: State) -> None:
         """Add a row, or replace it."""
 
 
@@ -47,6 +47,9 @@ class Transaction(Protocol):
 
     def tickets(self, limit: Limit) -> Table:
         """The charges of calls that were settled by ticket, by the key and the ticket's id."""
+
+    def check_unsettled(self, limit: Limit, key: Hashable, expires_at: int) -> None:
+        """This ticket has no record. Raise if that may be because the store has dropped it."""
 
     def new_claim(self) -> int:
         """An id that no other claim has."""

@@ -10,11 +10,13 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
-from distlimit_async._core.messages import Limit, Place, StoredKey
 from distlimit_async._engine.waiting.key_queue import KeyQueue
-from distlimit_async._engine.waiting.waiter import State, Waiter
+from distlimit_async._engine.waiting.waiter import ASKING, BOOKED, SLEEPING, Waiter
+from distlimit_async.calls import Limit, Place, StoredKey
 
 _SAMPLE = 128  # how many key queues or tenants an estimate looks at
+
+_serials = itertools.count()
 
 T = TypeVar("T")
 
@@ -51,9 +53,10 @@ class CountQueue:
     def __init__(self, count: CountId, priority: int, limit: Limit) -> None:
         self.count, self.priority = count, priority
         self.limit = limit  # as its first waiter has it
-        self._refused_limits = {limit}  # that, and those of the tiers that have tried to pass it
-        self.front: set[Waiter] = set()  # ASKING, SLEEPING or BOOKED
+        self._tried_to_pass: tuple[Limit, ...] = ()  # as other tiers have it, which were refused
+        self.front: dict[Waiter, KeyQueue] = {}  # ASKING, SLEEPING or BOOKED
         self.sleepers: set[Waiter] = set()
+        self.overdue: list[Waiter] = []  # past their deadlines, and to be woken by a refusal
         self.width = 1
         self.size = 0  # in key queues
         self.backlog = 0
@@ -66,7 +69,6 @@ class CountQueue:
         # A flow with no waiter is kept until the others catch up, so that leaving gains nothing.
         self._flows: dict[StoredKey | None, Flow] = {}
         self._heap: list[tuple[float, int, Flow]] = []  # by tag, with some outdated entries
-        self._serials = itertools.count()
 
     @property
     def tenants(self) -> int:
@@ -86,7 +88,8 @@ class CountQueue:
         flow = self._flow(queue)
         self._add_backlog(flow, -flow.backlogs.pop(queue))
         flow.rotation.pop(queue, None)
-        self.front.difference_update(queue.active, queue.admitted)
+        for waiter in queue.active + queue.admitted:
+            self.front.pop(waiter, None)
         self.sleepers.difference_update(queue.active)
         self.size -= 1
         if not flow.backlogs:
@@ -98,11 +101,13 @@ class CountQueue:
                 del self._flows[flow.tenant]
 
     def track(self, queue: KeyQueue, *waiters: Waiter) -> None:
-        """Take note of a change in a key queue, and in the states of these of its waiters."""
+        """Take note of a change in a key queue, and in the phases of these of its waiters."""
         for waiter in waiters:
-            in_front = waiter.state in (State.ASKING, State.SLEEPING, State.BOOKED)
-            (self.front.add if in_front else self.front.discard)(waiter)
-            (self.sleepers.add if waiter.state is State.SLEEPING else self.sleepers.discard)(waiter)
+            if waiter.phase in (ASKING, SLEEPING, BOOKED):
+                self.front[waiter] = queue
+            else:
+                self.front.pop(waiter, None)
+            (self.sleepers.add if waiter.phase is SLEEPING else self.sleepers.discard)(waiter)
         flow, owed = self._flow(queue), queue.owed[queue.index]
         self._add_backlog(flow, owed - flow.backlogs[queue])
         flow.backlogs[queue] = owed
@@ -119,35 +124,44 @@ class CountQueue:
         if self.sleepers:
             return self._passer() if len(self.front) == len(self.sleepers) else None
         flow = self._first_flow() if len(self.front) < self.width else None
-        return next(iter(flow.rotation)).first_queued() if flow else None
+        return next(iter(flow.rotation)).queued[0] if flow else None
 
-    def choose(self, waiter: Waiter) -> None:
+    def wake_next(self) -> None:
+        if waiter := self.next_up():
+            waiter.wakeup.wake()
+
+    def wake_overdue(self) -> None:
+        while self.overdue:
+            self.overdue.pop().wakeup.wake()
+
+    def choose(self, queue: KeyQueue, waiter: Waiter) -> None:
         """Give the waiter its tenant's next tag, and send its key queue to the back."""
-        flow = self._flow(waiter.key_queue)
-        self._weigh(flow, waiter.terms.weight)
-        flow.rotation.move_to_end(waiter.key_queue)
+        flow = self._flow(queue)
+        self._weigh(flow, waiter.call.terms.weight)
+        flow.rotation.move_to_end(queue)
         waiter.tag = flow.tag
-        self._retag(flow, flow.tag + _step(waiter))
+        self._retag(flow, flow.tag + _step(queue, waiter))
 
-    def give_back_turn(self, waiter: Waiter) -> None:
+    def give_back_turn(self, queue: KeyQueue, waiter: Waiter) -> None:
         """The waiter was chosen, but has had nothing: its tenant and key queue are next again."""
         if waiter.tag is not None:
-            flow = self._flow(waiter.key_queue)
+            flow = self._flow(queue)
             self._retag(flow, min(flow.tag, waiter.tag))
-            if waiter.key_queue in flow.rotation:
-                flow.rotation.move_to_end(waiter.key_queue, last=False)
+            if queue in flow.rotation:
+                flow.rotation.move_to_end(queue, last=False)
             waiter.tag = None
 
-    def refused(self, waiter: Waiter, tags: tuple[float, float] | None, spare: int) -> bool:
+    def refused(
+        self, queue: KeyQueue, waiter: Waiter, tags: tuple[float, float] | None, spare: int
+    ) -> bool:
         """Learn from a refusal. Return whether the waiter's tenant is still the one to go next."""
-        queue = waiter.key_queue
         self.width, queue.is_untried = 1, False
         if self.sleepers:  # It has tried to pass them.
-            self.spare = min(self.spare, waiter.costs[queue.index] - 1)
-            self._refused_limits.add(queue.limit)
+            self.spare = min(self.spare, queue.cost_of(waiter) - 1)
+            if queue.limit not in self._tried_to_pass:
+                self._tried_to_pass += (queue.limit,)
         else:
-            self.spare, self.limit = spare, queue.limit
-            self._refused_limits = {queue.limit}
+            self.spare, self.limit, self._tried_to_pass = spare, queue.limit, ()
             self._may_have_passer |= spare > 0
         flow = self._flow(queue)
         if tags is None:
@@ -155,27 +169,27 @@ class CountQueue:
         was_guessed, flow.tag_is_confirmed = not flow.tag_is_confirmed, True
         waiter.tag, virtual_time = tags
         self._virtual_time = max(self._virtual_time, virtual_time)
-        self._retag(flow, max(flow.tag, waiter.tag + _step(waiter)))
+        self._retag(flow, max(flow.tag, waiter.tag + _step(queue, waiter)))
         if was_guessed and waiter.tag > virtual_time:  # Its other processes have had its share.
             rival = self._first_flow()
             return rival is None or rival.tag >= waiter.tag
         return True
 
-    def admitted(self, waiter: Waiter, tags: tuple[float, float] | None) -> None:
-        flow = self._flow(waiter.key_queue)
+    def admitted(self, queue: KeyQueue, waiter: Waiter, tags: tuple[float, float] | None) -> None:
+        flow = self._flow(queue)
         next_tag, virtual_time = tags or (flow.tag, waiter.tag or 0.0)
         flow.tag_is_confirmed |= tags is not None
         self._virtual_time = max(self._virtual_time, virtual_time)
         self._retag(flow, max(flow.tag, next_tag))
         waiter.tag = None
-        cost = waiter.costs[waiter.key_queue.index]
+        cost = queue.cost_of(waiter)
         self.spare = max(self.spare - cost, 0) if self.sleepers else 0
 
     def renew_if_outgrown(self) -> None:
         """Have the sleeper renew its claim, by which other processes judge the backlog."""
         if self.backlog > 2 * self.reported_backlog and len(self.sleepers) == 1:
             (sleeper,) = self.sleepers
-            if self.backlog > 2 * sleeper.costs[sleeper.key_queue.index]:
+            if self.backlog > 2 * self.front[sleeper].cost_of(sleeper):
                 self.reported_backlog = self.backlog
                 sleeper.notify()
 
@@ -187,31 +201,34 @@ class CountQueue:
         flow, rival = self._flow(queue), self._first_flow()
         return not flow.rotation and rival is not None and (in_a_burst or flow.tag < rival.tag)
 
-    def place_of(self, waiter: Waiter, tag: float | None) -> Place:
+    def place_of(self, queue: KeyQueue, waiter: Waiter, tag: float | None) -> Place:
         """What the backend is told about this queue, for a call with that tag."""
-        flow, first = self._flow(waiter.key_queue), self._first_flow()
-        on_their_way = (each for each in self.front - {waiter} if each.state is State.ASKING)
+        flow, first = self._flow(queue), self._first_flow()
+        on_their_way = (
+            its_queue.cost_of(each)
+            for each, its_queue in self.front.items()
+            if each.phase is ASKING and each is not waiter
+        )
         return Place(
             tag=tag if flow.tag_is_confirmed else None,
             virtual_time=self._virtual_time,
-            backlog=self.backlog - sum(each.costs[each.key_queue.index] for each in on_their_way),
+            backlog=self.backlog - sum(on_their_way),
             weight=max(self._weight, flow.weight),
             next_tag=max(first.tag, self._virtual_time) if first and first is not flow else None,
-            claimed=waiter.key_queue.index in waiter.claimed or len(waiter.key_queue.stood_in) > 1,
+            claimed=queue.index in waiter.claimed or len(queue.stood_in) > 1,
         )
 
-    def forecast(self, waiter: Waiter, own_ahead: int) -> tuple[int, float]:
+    def forecast(self, queue: KeyQueue, waiter: Waiter, own_ahead: int) -> tuple[int, float]:
         """For a waiter behind that much of its own key queue: the cost before it, and its tag."""
-        queue = waiter.key_queue
         flow = self._flow(queue)
-        rounds = max(own_ahead // max(waiter.costs[queue.index], 1), 1)
+        rounds = max(own_ahead // max(queue.cost_of(waiter), 1), 1)
 
         def before_from_key(other: KeyQueue) -> float:
-            calls = other.queued + len(other.active)
+            calls = len(other.queued) + len(other.active)
             return 0 if other is queue else flow.backlogs[other] * min(rounds / max(calls, 1), 1)
 
         ahead = own_ahead + _estimated_sum(flow.backlogs, before_from_key)
-        tag = flow.tag + ahead / waiter.terms.weight
+        tag = flow.tag + ahead / waiter.call.terms.weight
 
         def before_from_tenant(other: Flow) -> float:
             share = max(tag - other.tag, 0.0) * other.weight
@@ -226,7 +243,7 @@ class CountQueue:
 
     def is_untried(self, queue: KeyQueue) -> bool:
         """Whether nothing is known of how this key queue's limit would fare here."""
-        return queue.is_untried and queue.limit not in self._refused_limits
+        return queue.is_untried and queue.limit not in (self.limit, *self._tried_to_pass)
 
     def _passer(self) -> Waiter | None:
         """A queued waiter that is worth asking for although others sleep before it."""
@@ -234,15 +251,14 @@ class CountQueue:
             for flow in self._flows.values():
                 for queue in flow.rotation:
                     if self._could_pass(queue):
-                        return queue.first_queued()
+                        return queue.queued[0]
         self._may_have_passer = False
         return None
 
     def _could_pass(self, queue: KeyQueue) -> bool:
-        first = None if queue.active else queue.first_queued()
-        if first is None:
+        if queue.active or not queue.queued:
             return False
-        return first.costs[queue.index] <= self.spare or self.is_untried(queue)
+        return queue.cost_of(queue.queued[0]) <= self.spare or self.is_untried(queue)
 
     def _first_flow(self) -> Flow | None:
         """The flow with the lowest tag, of those that have a queued waiter."""
@@ -262,7 +278,7 @@ class CountQueue:
 
     def _retag(self, flow: Flow, tag: float) -> None:
         if flow.serial is None or tag != flow.tag:
-            flow.tag, flow.serial = tag, next(self._serials)
+            flow.tag, flow.serial = tag, next(_serials)
             heapq.heappush(self._heap, (tag, flow.serial, flow))
         if len(self._heap) > 2 * len(self._flows) + 8:
             self._heap = sorted((tag, n, each) for tag, n, each in self._heap if n == each.serial)
@@ -276,9 +292,9 @@ class CountQueue:
         self.backlog += cost
 
 
-def _step(waiter: Waiter) -> float:
+def _step(queue: KeyQueue, waiter: Waiter) -> float:
     """How far the waiter's call moves its tenant's tag."""
-    return waiter.costs[waiter.key_queue.index] / waiter.terms.weight
+    return queue.cost_of(waiter) / waiter.call.terms.weight
 
 
 def _estimated_sum(items: Collection[T], measure: Callable[[T], float]) -> int:

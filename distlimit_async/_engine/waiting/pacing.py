@@ -5,8 +5,8 @@ So a waiter asks a little early, by the *lead*, and is booked.
 """
 
 from distlimit_async._core.clock import Clock
-from distlimit_async._core.messages import Turn
 from distlimit_async._core.rules.claims import POLL
+from distlimit_async.calls import Turn
 from distlimit_async.units import MILLISECOND
 
 _LONGEST_LEAD = 450 * MILLISECOND  # A count takes a booking of over a second for a clock step.

@@ -1,35 +1,25 @@
-"""Who waits where, in this process. Nothing here sleeps, and the scheduler holds the lock.
-
-    QUEUED ──> ASKING ──> BOOKED ──> ADMITTED      From any state a waiter may leave: it has gone
-      ^         │  ^                               ahead, is cancelled, has missed its deadline,
-      └─────────┤  │                               or has met an error.
-                v  │
-              SLEEPING
-
-Invariants:
-
-1. Each waiter is in one *key queue*, with the others of its limits, keys, priority and tenant.
-   They go ahead in order of arrival. One that is charged before an earlier one gives that back.
-2. Each key queue is in one *count queue*: that of the count that last refused its first waiter.
-   So 200 users behind one shared limit make one queue, and a user behind their own limit is in
-   nobody's way.
-3. Only the front of a count queue asks the backend. While a waiter sleeps there, no other asks,
-   but for one that is small enough to pass without delaying it.
-4. A waiter holds claims only while it is ASKING or SLEEPING. It keeps one on each count that has
-   held up its key queue, and one rank for them all, so a call that needs several gets its turn.
-5. The waiter that may ask next is woken after every change, and checks again when it runs.
-6. An empty queue is dropped, and with it all that was known of its keys and tenants.
-"""
+"""An index of who waits where. It keeps the invariants in scheduler.py, whose lock it is under."""
 
 from collections import Counter
 from collections.abc import Iterator
+from operator import attrgetter
 
-from distlimit_async._core.messages import Change, Costs, Keys, Place, StoredKey, Terms, Turn
+from distlimit_async._core.changes import Withdraw
 from distlimit_async._core.policy import Policy
+from distlimit_async._engine.tier import Tier
 from distlimit_async._engine.waiting.count_queue import CountId, CountQueue
 from distlimit_async._engine.waiting.key_queue import Caller, KeyGroup, KeyQueue
-from distlimit_async._engine.waiting.waiter import State, Waiter
+from distlimit_async._engine.waiting.waiter import (
+    ASKING,
+    BOOKED,
+    OUTSIDE,
+    QUEUED,
+    SLEEPING,
+    Phase,
+    Waiter,
+)
 from distlimit_async.backends.base import Backend
+from distlimit_async.calls import Call, Costs, Keys, Place, StoredKey, Turn
 
 
 class Queues:
@@ -37,116 +27,137 @@ class Queues:
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
+        self.waiters: dict[Waiter, KeyQueue] = {}  # The rest can be made again from these.
+        self.count_queues: dict[KeyQueue, CountQueue] = {}
         self.by_keys: dict[Keys, dict[Caller, KeyGroup]] = {}
         self.by_count: dict[CountId, dict[int, CountQueue]] = {}  # and then by priority
-        self.waiters: set[Waiter] = set()
         self.sizes: Counter[Policy] = Counter()
         self.sleepers = 0
 
-    def key_queue(self, policy: Policy, keys: Keys, terms: Terms) -> KeyQueue | None:
-        group = self.by_keys.get(keys, {}).get(Caller(policy, terms.priority))
-        return group.by_tenant.get(terms.tenant) if group else None
+    def of(self, waiter: Waiter) -> tuple[KeyQueue, CountQueue]:
+        queue = self.waiters[waiter]
+        return queue, self.count_queues[queue]
 
-    def key_groups_before(self, policy: Policy, keys: Keys, priority: int) -> list[KeyGroup]:
+    def by_arrival(self) -> list[Waiter]:
+        return sorted(self.waiters, key=attrgetter("arrival"))
+
+    def key_queue(self, policy: Policy, call: Call) -> KeyQueue | None:
+        groups = self.by_keys.get(call.keys)
+        group = groups.get(Caller(policy, call.terms.priority)) if groups else None
+        return group.by_tenant.get(call.terms.tenant) if group else None
+
+    def key_groups_before(self, policy: Policy, call: Call) -> list[KeyGroup]:
         """Those that a call which does not wait must not overtake."""
-        groups = self.by_keys.get(keys, {}).values()
+        groups, priority = self.by_keys.get(call.keys, {}).values(), call.terms.priority
         return [g for g in groups if g.caller.priority >= priority and g.caller.policy == policy]
 
-    def count_queues_before(
-        self, policy: Policy, keys: Keys, costs: Costs, priority: int
-    ) -> Iterator[tuple[int, CountQueue]]:
+    def count_queues_before(self, policy: Policy, call: Call) -> Iterator[tuple[int, CountQueue]]:
         """The queues that would hold this call up, each with the index of its limit."""
         for index, limit in enumerate(policy.limits):
-            queue = self.by_count.get(CountId.of(limit, keys[index]), {}).get(priority)
-            if queue and costs[index] > queue.spare and queue.limit == limit:
+            by_priority = self.by_count.get(CountId.of(limit, call.keys[index]))
+            queue = by_priority.get(call.terms.priority) if by_priority else None
+            if queue and call.costs[index] > queue.spare and queue.limit == limit:
                 yield index, queue
 
-    def enter(self, waiter: Waiter, state: State, binding: int | None = None) -> None:
+    def enter(self, waiter: Waiter, phase: Phase, binding: int | None = None) -> None:
         """Add a waiter. `binding` is the limit that has refused it, if one has."""
-        policy, terms = waiter.plan.policy, waiter.terms
-        queue = self.key_queue(policy, waiter.keys, terms)
+        policy, call = waiter.tier.policy, waiter.call
+        queue = self.key_queue(policy, call)
         if queue is None:
-            queue = self._open_key_queue(waiter.keys, Caller(policy, terms.priority), terms.tenant)
             if binding is None:
-                busy = self.count_queues_before(policy, waiter.keys, waiter.costs, terms.priority)
-                binding, _ = next(busy, (waiter.costs.index(max(waiter.costs)), None))
-            self._attach(queue, binding, terms.weight)
-        waiter.key_queue = queue
+                costliest = call.costs.index(max(call.costs))
+                binding, _ = next(self.count_queues_before(policy, call), (costliest, None))
+            caller = Caller(policy, call.terms.priority)
+            queue = self._open_key_queue(call.keys, caller, call.terms.tenant)
+            self._attach(queue, binding, call.terms.weight)
         if waiter.deadline is not None:
             waiter.owed_at_entry = queue.owed_so_far()
-        self.waiters.add(waiter)
+        self.waiters[waiter] = queue
         self.sizes[policy] += 1
-        self.move(waiter, state)
-        queue.count_queue.renew_if_outgrown()
+        self.move(waiter, phase)
+        self.count_queues[queue].renew_if_outgrown()
 
     def leave(self, waiter: Waiter) -> None:
-        if waiter.state is State.OUTSIDE:
+        if (queue := self.waiters.get(waiter)) is None:
             return
-        queue, policy = waiter.key_queue, waiter.plan.policy
-        self.move(waiter, State.OUTSIDE)
-        self.waiters.remove(waiter)
-        self.sizes[policy] -= 1
-        if not self.sizes[policy]:
-            del self.sizes[policy]
+        self.move(waiter, OUTSIDE)
+        del self.waiters[waiter]
+        self.sizes[policy := queue.caller.policy] -= 1
         if not len(queue):
             self._drop_key_queue(queue)
+            if not self.sizes[policy]:
+                del self.sizes[policy]
 
-    def move(self, waiter: Waiter, state: State) -> None:
-        """Change a waiter's state, and keep the invariants."""
-        was, waiter.state = waiter.state, state
-        queue = waiter.key_queue
-        self.sleepers += (state is State.SLEEPING) - (was is State.SLEEPING)
-        if was is State.QUEUED and state is State.ASKING:
-            queue.count_queue.choose(waiter)
+    def move(self, waiter: Waiter, phase: Phase) -> None:
+        """Change a waiter's phase, and keep the invariants."""
+        was, waiter.phase = waiter.phase, phase
+        queue, count_queue = self.of(waiter)
+        self.sleepers += (phase is SLEEPING) - (was is SLEEPING)
+        if was is QUEUED and phase is ASKING:
+            count_queue.choose(queue, waiter)
             queue.stood_in |= {queue.index}
         queue.track(waiter, was)
-        queue.count_queue.track(queue, waiter)
-        gives_up_its_turn = state in (State.QUEUED, State.OUTSIDE)
+        count_queue.track(queue, waiter)
+        gives_up_its_turn = phase is QUEUED or phase is OUTSIDE
         if gives_up_its_turn:
-            queue.count_queue.give_back_turn(waiter)
-        if state in (State.QUEUED, State.SLEEPING):
-            self._restore_order(waiter)
-        if queue.admitted and was is not State.QUEUED:
+            count_queue.give_back_turn(queue, waiter)
+        if phase is QUEUED or phase is SLEEPING:
+            self._restore_order(queue, waiter)
+        if queue.admitted and was is not QUEUED:
             queue.admitted[0].wakeup.wake()  # It may have been waiting for this one to go first.
-        _wake_next(queue.count_queue)
+        if phase is SLEEPING:
+            count_queue.wake_overdue()
+        count_queue.wake_next()
         if gives_up_its_turn:
             # This wakes the claims behind it. It comes last, so that its successor asks first.
             self._withdraw(waiter)
 
+    def move_to_tier(self, waiter: Waiter, tier: Tier, call: Call) -> None:
+        """Put an uncharged waiter in the queues of other limits."""
+        old_queue = self.waiters[waiter]
+        try:
+            self.leave(waiter)
+            waiter.tier, waiter.call = tier, call
+            self.enter(waiter, QUEUED)
+        except BaseException:  # It may be another thread's, which `rebuild` must not lose.
+            self.waiters[waiter], waiter.phase, old_queue.index = old_queue, QUEUED, 0
+            raise
+        waiter.wakeup.wake()
+
     def refused(self, waiter: Waiter, turn: Turn) -> None:
         """The backend has refused an ASKING waiter, which now sleeps or goes back in the queue."""
-        queue, binding = waiter.key_queue, turn.binding
+        (queue, count_queue), binding = self.of(waiter), turn.binding
         if turn.claim:
             self._note_claim(waiter, turn)
         if queue.uncharged_before(waiter):  # Only the first of a key queue sleeps.
-            queue.count_queue.width = 1
-            return self.move(waiter, State.QUEUED)
+            count_queue.width = 1
+            return self.move(waiter, QUEUED)
 
         if binding != queue.index:  # Another count holds it up now.
+            count_queue.wake_overdue()
             self._detach(queue)
-            self._attach(queue, binding, waiter.terms.weight)
-        count_queue = queue.count_queue
+            count_queue = self._attach(queue, binding, waiter.call.terms.weight)
         # A key queue that is new to this count must not jump those that wait here already.
         has_had_its_wait = binding in queue.stood_in or count_queue.backlog == queue.owed[binding]
         may_sleep = bool(turn.claim) and has_had_its_wait
         tags = turn.tags[binding] if may_sleep else None
-        its_tenant_is_next = count_queue.refused(waiter, tags, turn.spare)
+        its_tenant_is_next = count_queue.refused(queue, waiter, tags, turn.spare)
         if may_sleep and its_tenant_is_next:
             queue.stood_in |= {binding}
-            self.move(waiter, State.SLEEPING)
+            self.move(waiter, SLEEPING)
         else:
-            self.move(waiter, State.QUEUED)
+            self.move(waiter, QUEUED)
 
     def admitted(self, waiter: Waiter, turn: Turn | None, width: int) -> None:
         """The backend has charged an ASKING waiter, and dropped its claims."""
-        queue = waiter.key_queue
+        queue, count_queue = self.of(waiter)
         waiter.claimed = {}
         self._withdraw(waiter)
-        queue.count_queue.width = width
+        count_queue.width = width
         if turn:
             queue.next_tags = turn.tags
-        queue.count_queue.admitted(waiter, turn.tags[queue.index] if turn else None)
-        self.move(waiter, State.BOOKED)
+        count_queue.admitted(queue, waiter, turn.tags[queue.index] if turn else None)
+        self.move(waiter, BOOKED)
 
     def hold_claim(self, waiter: Waiter, claim: int) -> None:
         if claim != waiter.claim:
@@ -154,28 +165,28 @@ class Queues:
             self._backend.watch(claim, waiter.notify)
 
     def places_of(self, waiter: Waiter) -> tuple[Place | None, ...]:
-        queue = waiter.key_queue
-        if queue.count_queue.is_untried(queue):
+        queue, count_queue = self.of(waiter)
+        if count_queue.is_untried(queue):
             return ()  # It asks as a newcomer does.
-        places: list[Place | None] = [None] * len(waiter.keys)
+        places: list[Place | None] = [None] * len(queue.keys)
         for index in queue.stood_in.union(waiter.claimed):
             tag, virtual_time = waiter.claimed.get(index) or queue.next_tags[index] or (None, 0.0)
-            owed, weight = queue.owed[index], waiter.terms.weight
+            owed, weight = queue.owed[index], waiter.call.terms.weight
             places[index] = Place(tag, virtual_time, owed, weight, claimed=True)
-        places[queue.index] = place = queue.count_queue.place_of(waiter, waiter.tag)
-        queue.count_queue.reported_backlog = place.backlog
+        places[queue.index] = place = count_queue.place_of(queue, waiter, waiter.tag)
+        count_queue.reported_backlog = place.backlog
         return tuple(places)
 
     def forecast(self, waiter: Waiter, mark: list[int]) -> tuple[Costs, tuple[Place | None, ...]]:
         """For each limit, the cost before a queued waiter in this process, and its place."""
-        queue, count_queue = waiter.key_queue, waiter.key_queue.count_queue
+        queue, count_queue = self.of(waiter)
         ahead = queue.ahead_of(mark)
-        ahead[queue.index], tag = count_queue.forecast(waiter, ahead[queue.index])
+        ahead[queue.index], tag = count_queue.forecast(queue, waiter, ahead[queue.index])
         for priority, other in self.by_count[count_queue.count].items():
             if priority > count_queue.priority:
                 ahead[queue.index] += other.backlog
         places: list[Place | None] = [None] * len(ahead)
-        places[queue.index] = count_queue.place_of(waiter, tag)
+        places[queue.index] = count_queue.place_of(queue, waiter, tag)
         return tuple(ahead), tuple(places)
 
     def drop_abandoned(self, count_queue: CountQueue) -> None:
@@ -187,20 +198,31 @@ class Queues:
             for waiter in [each for each in self.waiters if each.wakeup.abandoned]:
                 self.leave(waiter)
 
+    def rebuild(self) -> None:
+        """Make the index again, from each waiter and its phase. All of them then look again."""
+        waiters = [(each, each.phase, self.waiters[each].index) for each in self.by_arrival()]
+        self.clear()
+        for waiter, phase, binding in waiters:
+            if phase is OUTSIDE:
+                self._withdraw(waiter)
+            else:
+                waiter.tag = None
+                self.enter(waiter, phase, binding)
+                waiter.notify()
+
     def clear(self) -> None:
-        """Forget every waiter, with no word to the backend: they belong to the parent process."""
+        """Forget every waiter, with no word to the backend."""
         for waiter in self.waiters:
-            waiter.state = State.OUTSIDE
-        for index in self.by_keys, self.by_count, self.waiters, self.sizes:
+            waiter.phase = OUTSIDE
+        for index in self.waiters, self.count_queues, self.by_keys, self.by_count, self.sizes:
             index.clear()
         self.sleepers = 0
 
-    def _restore_order(self, waiter: Waiter) -> None:
+    def _restore_order(self, queue: KeyQueue, waiter: Waiter) -> None:
         """This waiter must wait, so later ones of its key queue that are ahead must go back."""
-        queue = waiter.key_queue
         for later in queue.active.copy():
-            if later.arrival > waiter.arrival and later.state is State.SLEEPING:
-                self.move(later, State.QUEUED)
+            if later.arrival > waiter.arrival and later.phase is SLEEPING:
+                self.move(later, QUEUED)
         for later in reversed(queue.admitted):
             if later.arrival < waiter.arrival:
                 break
@@ -217,16 +239,14 @@ class Queues:
         if not waiter.claim:
             return
         self._backend.unwatch(waiter.claim)
-        changes = [Change("withdraw", i, waiter.keys[i], waiter.claim) for i in waiter.claimed]
+        if claims := [Withdraw(i, waiter.call.keys[i], waiter.claim) for i in waiter.claimed]:
+            waiter.tier.gate.withdraw(claims)
         waiter.claim, waiter.claimed, waiter.rank = 0, {}, None
-        if changes:
-            waiter.plan.post(changes)
 
     def _open_key_queue(self, keys: Keys, caller: Caller, tenant: StoredKey | None) -> KeyQueue:
         groups = self.by_keys.setdefault(keys, {})
-        if caller not in groups:
-            groups[caller] = KeyGroup(keys, caller)
-        queue = groups[caller].by_tenant[tenant] = KeyQueue(groups[caller], tenant)
+        group = groups.get(caller) or groups.setdefault(caller, KeyGroup(keys, caller))
+        queue = group.by_tenant[tenant] = KeyQueue(group, tenant)
         return queue
 
     def _drop_key_queue(self, queue: KeyQueue) -> None:
@@ -237,29 +257,25 @@ class Queues:
             if not self.by_keys[queue.keys]:
                 del self.by_keys[queue.keys]
 
-    def _attach(self, queue: KeyQueue, index: int, weight: float) -> None:
+    def _attach(self, queue: KeyQueue, index: int, weight: float) -> CountQueue:
         limit, priority = queue.caller.policy.limits[index], queue.caller.priority
         count = CountId.of(limit, queue.keys[index])
         by_priority = self.by_count.setdefault(count, {})
         if priority not in by_priority:
             by_priority[priority] = CountQueue(count, priority, limit)
-        queue.count_queue, queue.index = by_priority[priority], index
-        queue.is_untried = queue.count_queue.limit != limit
-        queue.count_queue.add(queue, weight)
+        count_queue = self.count_queues[queue] = by_priority[priority]
+        queue.index, queue.is_untried = index, count_queue.limit != limit
+        count_queue.add(queue, weight)
+        return count_queue
 
     def _detach(self, queue: KeyQueue) -> None:
-        count_queue = queue.count_queue
+        count_queue = self.count_queues.pop(queue)
         for waiter in queue.active:
-            count_queue.give_back_turn(waiter)
+            count_queue.give_back_turn(queue, waiter)
         count_queue.remove(queue)
         if count_queue.size:
-            _wake_next(count_queue)
+            count_queue.wake_next()
         else:
             del self.by_count[count_queue.count][count_queue.priority]
             if not self.by_count[count_queue.count]:
                 del self.by_count[count_queue.count]
-
-
-def _wake_next(count_queue: CountQueue) -> None:
-    if waiter := count_queue.next_up():
-        waiter.wakeup.wake()

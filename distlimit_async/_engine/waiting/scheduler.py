@@ -1,194 +1,320 @@
-"""Runs each waiter's loop of sleeping and asking, in its own task. There is no background task."""
+"""Which of this process's waiters may ask the backend, and when. Nothing here sleeps.
 
+    QUEUED ──> ASKING ──> BOOKED ──> ADMITTED      From any phase a waiter may leave: it has gone
+      ^         │  ^                               ahead, is cancelled, has missed its deadline,
+      └─────────┤  │                               or has met an error.
+                v  │
+              SLEEPING
+
+Each waiter runs its own loop (wait.py), which moves it on by the steps of this module. These
+invariants hold after every step, and tests/waiting/invariants.py checks that they do:
+
+1. Each waiter is in one *key queue*, with the others of its limits, keys, priority and tenant, in
+   order of arrival. None sleeps while an earlier one is queued or asleep.
+2. Each key queue is in one *count queue*: that of the count that last refused it. So 200 users
+   behind one shared limit make one queue, and a user behind their own limit is in nobody's way.
+3. A count queue's *front* is its waiters that are ASKING, SLEEPING or BOOKED. Only they talk to
+   the backend. While one sleeps, only a call that might pass without delaying it is let in.
+4. A waiter holds a claim only while it is ASKING or SLEEPING, and the backend can then wake it.
+5. No queue is stuck: the waiter that may ask next has been woken.
+6. What a queue says is owed is the cost of its waiters that are not yet charged.
+7. An empty queue is dropped, and with it all that was known of its keys and tenants.
+"""
+
+import functools
 import itertools
 import secrets
 import threading
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
-from functools import partial
+from collections.abc import Callable
+from typing import Concatenate, ParamSpec, TypeVar
 
-from distlimit_async._core.decision import Decision, as_denial, known_wait, statuses_of, turn_of
-from distlimit_async._core.errors import BackendUnavailable
 from distlimit_async._core.forks import restart_after_fork
-from distlimit_async._core.messages import Costs, Keys, Terms
 from distlimit_async._core.policy import Policy
 from distlimit_async._core.rules.claims import POLL
 from distlimit_async._core.rules.standing import OVERDUE
-from distlimit_async._engine.outage import GuardedPlan
+from distlimit_async._engine.tier import Tier
+from distlimit_async._engine.waiting.booking import booking_for
 from distlimit_async._engine.waiting.pacing import Pacing
 from distlimit_async._engine.waiting.queues import Queues
-from distlimit_async._engine.waiting.waiter import State, Waiter, arrivals
+from distlimit_async._engine.waiting.waiter import (
+    ADMITTED,
+    ASKING,
+    BOOKED,
+    QUEUED,
+    SLEEPING,
+    Waiter,
+    arrivals,
+)
 from distlimit_async.backends.base import Backend
+from distlimit_async.calls import Answer, Call, Costs, Terms
+from distlimit_async.errors import BackendUnavailable
 from distlimit_async.units import MAX_USED, MILLISECOND, SECOND
 
 _LONGEST_OUTAGE = 5 * SECOND  # the longest outage through which waiters keep their places
 _OUTAGE_RETRY = 100 * MILLISECOND
 
+P = ParamSpec("P")
+T = TypeVar("T")
 
-class _GivesUp(Exception):
-    """A waiter can wait no longer. It carries the backend's denial, if there is one."""
 
-    def __init__(self, denial: Decision | None = None) -> None:
-        self.denial = denial
+def step(
+    method: Callable[Concatenate["Scheduler", P], T],
+) -> Callable[Concatenate["Scheduler", P], T]:
+    """A step runs under the lock. It raises nothing of its own, so an exception is an interrupt,
+    such as Ctrl-C, which may have left the queues half changed. They are then made again.
+    """
+
+    @functools.wraps(method)
+    def locked(self: "Scheduler", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        with self._lock:
+            try:
+                return method(self, *args, **kwargs)
+            except BaseException:
+                self._queues.rebuild()
+                raise
+
+    return locked
 
 
 class Scheduler:
     """The waiters of one limiter and its tiers, which to the backend are one process."""
 
     def __init__(self, backend: Backend, max_waiters: int | None) -> None:
-        self._clock, self._max_waiters = backend.clock, max_waiters
-        self._queues = Queues(backend)
+        self.clock, self.pacing = backend.clock, Pacing(backend.clock)
+        self._max_waiters, self._queues = max_waiters, Queues(backend)
+        self.waiters = self._queues.waiters.keys()  # It may be tested without the lock.
         self._outage_since: int | None = None
         self._closed_at = 0  # Calls that came before the backend was closed do not wait.
-        self.pacing = Pacing(backend.clock)
-        # These may be tested without the lock: while they are empty, nobody waits.
-        self.by_keys, self.by_count = self._queues.by_keys, self._queues.by_count
         self._start_afresh()
         restart_after_fork(self)
 
     def size(self, policy: Policy) -> int:
         return self._queues.sizes[policy]
 
-    def is_full(self, policy: Policy, keys: Keys, terms: Terms) -> bool:
-        if self._max_waiters is None:
-            return False
-        return len(self._queues.key_queue(policy, keys, terms) or ()) >= self._max_waiters
+    # What becomes of a new call.
 
-    def must_queue(self, policy: Policy, keys: Keys, costs: Costs, terms: Terms) -> bool:
-        """Whether a new call belongs at the back of a queue, and need not ask the backend first."""
+    @step
+    def must_queue(self, policy: Policy, call: Call) -> bool:
+        """Whether the call goes to the back of a queue, without asking the backend first."""
+        return (
+            call.terms.waits and self._is_behind(policy, call) and not self._is_full(policy, call)
+        )
+
+    @step
+    def turns_away(self, policy: Policy, call: Call) -> bool:
+        """Whether the call is behind waiters, and cannot join them."""
+        if call.terms.waits:
+            return self._is_full(policy, call) and self._is_behind(policy, call)
+        return bool(self.owed_before(policy, call))
+
+    @step
+    def owed_before(self, policy: Policy, call: Call) -> Costs:
+        """The cost of the waiters that a call must not overtake; empty if there are none."""
         queues = self._queues
-        with self._lock:
-            if own := queues.key_queue(policy, keys, terms):
-                queues.drop_abandoned(own.count_queue)
-                if len(own):
-                    return True
-            for _, busy in list(queues.count_queues_before(policy, keys, costs, terms.priority)):
-                queues.drop_abandoned(busy)
-                if busy.backlog:
-                    return True
+        for group in queues.key_groups_before(policy, call)[:1]:
+            queues.drop_abandoned(queues.count_queues[next(iter(group.by_tenant.values()))])
+        owed = zip(*(group.owed for group in queues.key_groups_before(policy, call)), strict=True)
+        return tuple(min(sum(costs), MAX_USED) for costs in owed)
+
+    def must_wait(self, tier: Tier, call: Call, answer: Answer, arrival: int) -> bool:
+        """Whether the backend's first answer leads to a wait, rather than being the last word."""
+        if not answer.allowed:
+            is_in_time = answer.turn is not None and answer.known_wait <= call.terms.max_wait
+            return is_in_time and not self._is_full(tier.policy, call)
+        if answer.turn and answer.turn.delay:
+            return True  # It is booked.
+        return bool(self.waiters) and self._has_overtaken(tier.policy, call, arrival)
+
+    # The steps of a waiter's loop, in their usual order.
+
+    @step
+    def enter(self, waiter: Waiter, answer: Answer | None) -> bool:
+        """Return False if another thread has taken the last place since the caller looked."""
+        is_charged = answer is not None and answer.allowed
+        if not is_charged and self._is_full(waiter.tier.policy, waiter.call):
             return False
+        binding = answer.turn.binding if answer and answer.turn and not is_charged else None
+        self._queues.enter(waiter, QUEUED if answer is None else ASKING, binding)
+        return True
 
-    def has_overtaken(self, policy: Policy, keys: Keys, terms: Terms, arrival: int) -> bool:
-        """Whether an earlier call of the same key queue has begun to wait since this one asked."""
-        with self._lock:
-            queue = self._queues.key_queue(policy, keys, terms)
-            firsts = [*queue.admitted[:1], *queue.active, queue.first_queued()] if queue else []
-            return any(each and each.arrival < arrival for each in firsts)
-
-    def owed_before(self, policy: Policy, keys: Keys, priority: int) -> Costs | None:
-        """The cost of the waiters that a call must not overtake; None if there are none."""
-        with self._lock:
-            for group in self._queues.key_groups_before(policy, keys, priority)[:1]:
-                self._queues.drop_abandoned(next(iter(group.by_tenant.values())).count_queue)
-            groups = self._queues.key_groups_before(policy, keys, priority)
-            owed = zip(*(group.owed for group in groups), strict=True)
-            return tuple(min(sum(costs), MAX_USED) for costs in owed) or None
-
-    async def refuse(
-        self, plan: GuardedPlan, keys: Keys, costs: Costs, priority: int, can_deny: bool
-    ) -> Decision:
-        """Deny a call because of the waiters before it, with an estimate that counts them."""
-        ahead = self.owed_before(plan.policy, keys, priority) or ()
-        terms = Terms(priority, self.owner, ahead=ahead)
-        return as_denial(await plan.peek(keys, costs, terms, can_deny))
-
-    async def wait(self, waiter: Waiter, answer: Decision | None) -> Decision:
-        """Wait until the call is admitted or gives up. `answer` is the backend's first, if any."""
-        try:
-            self._enter(waiter, answer)
-            return await self._until_admitted(waiter, answer)
-        except _GivesUp as giving_up:
-            denial = giving_up.denial
-        finally:
-            with self._lock:
-                self._queues.leave(waiter)
-                if not self._queues.waiters:
-                    self._outage_since = None
-        if denial is None:
-            priority = waiter.terms.priority
-            return await self.refuse(waiter.plan, waiter.keys, waiter.costs, priority, False)
-        waiter.plan.undo(waiter.keys, waiter.costs, denial)  # It may have left a new claim.
-        return denial
-
-    def limits_changed(self) -> None:
-        """Put the waiters of an updated limiter in the queues of its new limits."""
-        with self._lock:
-            for waiter in sorted(self._queues.waiters, key=lambda each: each.arrival):
-                if waiter.state in (State.QUEUED, State.SLEEPING):
-                    self._follow_update(waiter)
-
-    def dismiss(self) -> None:
-        """Fail every waiter that is not yet charged, because the backend is closing."""
-        with self._lock:
-            self._closed_at = next(arrivals)
-            for waiter in sorted(self._queues.waiters, key=lambda each: each.arrival):
-                waiter.wakeup.wake()
-
-    def _enter(self, waiter: Waiter, answer: Decision | None) -> None:
-        with self._lock:
-            # The caller has looked, but another thread may have taken the last place since.
-            if not answer and self.is_full(waiter.plan.policy, waiter.keys, waiter.terms):
-                raise _GivesUp(answer)
-            if answer is None:
-                return self._queues.enter(waiter, State.QUEUED)
-            refusal = None if answer.allowed else turn_of(answer)
-            self._queues.enter(waiter, State.ASKING, refusal.binding if refusal else None)
-
-    async def _until_admitted(self, waiter: Waiter, answer: Decision | None) -> Decision:
-        """Act on each answer and ask again. There is none before its first ask, or in an outage."""
-        terms = waiter.terms
-        while True:
-            if answer is not None and answer.allowed:
-                if await self._until_due(waiter, answer):
-                    return answer
-            elif answer is not None:
-                if self._is_out_of_reach(waiter, answer):
-                    raise _GivesUp(answer)
-                self._refused(waiter, answer, terms)
-            terms = await self._until_next_ask(waiter)
-            answer = await self._ask(waiter, terms)
-
-    async def _until_next_ask(self, waiter: Waiter) -> Terms:
-        """Sleep until the waiter may ask, and return the terms on which it does."""
-        while True:
-            now = self._clock.steady()
-            with self._lock:
-                self._follow_update(waiter)
-                if waiter.error is not None:
-                    raise waiter.error
-                if waiter.arrival < self._closed_at:
-                    raise BackendUnavailable("the backend was closed while the call waited")
-                if self._may_ask(waiter, now):
-                    return self._begin_asking(waiter, now)
-                is_sleeping = waiter.state is State.SLEEPING
-            if waiter.time_left(now) < 0:
-                raise _GivesUp
-            if waiter.owed_at_entry is not None and not is_sleeping:
-                await self._check_deadline(waiter)
-            else:
-                too_late = None if waiter.deadline is None else waiter.deadline + 1
-                await waiter.wakeup.sleep(self._clock, waiter.ask_at if is_sleeping else too_late)
-
-    def _may_ask(self, waiter: Waiter, now: int) -> bool:
-        if waiter.state is State.SLEEPING:
-            return waiter.has_news or now >= waiter.ask_at
-        return waiter.key_queue.count_queue.next_up() is waiter
-
-    def _begin_asking(self, waiter: Waiter, now: int) -> Terms:
-        if waiter.state is State.QUEUED:
+    @step
+    def begin_asking(self, waiter: Waiter, now: int) -> Call | None:
+        """If the waiter may ask now, return its call with the terms on which it does."""
+        self._follow_update(waiter)
+        if waiter.error is None and waiter.arrival < self._closed_at:
+            waiter.error = BackendUnavailable("the backend was closed while the call waited")
+        if waiter.error is not None or not self._may_ask(waiter, now):
+            return None
+        if waiter.phase is QUEUED:
             waiter.answered_at = now
         elif now > waiter.ask_at + OVERDUE:
             waiter.overslept = True
-        if not waiter.claim and _needs_own_claim(waiter):
+        if not waiter.claim and self._needs_own_claim(waiter):
             self._queues.hold_claim(waiter, next(self._claim_ids))
-        waiter.has_news, waiter.owed_at_entry, waiter.ask_at = False, None, now
-        self._queues.move(waiter, State.ASKING)
-        time_left = max(waiter.time_left(now), 0)
-        may_book, book_on = _booking_rule(waiter)
-        return waiter.terms._replace(
+        waiter.has_news, waiter.owed_at_entry = False, None
+        waiter.ask_at = waiter.asked_at = now
+        self._queues.move(waiter, ASKING)
+        return waiter.call.with_terms(self._terms_for(waiter, now))
+
+    @step
+    def rides_out(self, waiter: Waiter, outage: BackendUnavailable) -> bool:
+        """Have the waiter ask again shortly, unless the outage is too long for that."""
+        now = self.clock.steady()
+        since = self._outage_since = now if self._outage_since is None else self._outage_since
+        time_left = min(since + _LONGEST_OUTAGE - now, waiter.time_left(now))
+        if time_left <= 0 or outage._may_have_run:  # To send it again could charge it twice.
+            return False
+        waiter.ask_at, waiter.overslept = now + min(_OUTAGE_RETRY, time_left), True
+        is_first = not self._queues.waiters[waiter].uncharged_before(waiter)
+        self._queues.move(waiter, SLEEPING if is_first else QUEUED)
+        return True
+
+    def answered(self, waiter: Waiter) -> None:
+        self._outage_since = None
+        self.pacing.measured(self.clock.steady() - waiter.asked_at)
+
+    @step
+    def refused(self, waiter: Waiter, denial: Answer, terms: Terms) -> None:
+        # The pause counts from the backend's answer. That may have been held up on its way, by a
+        # busy event loop or by a test that moved its clock, until the claim or the turn is past.
+        latest_answer = waiter.ask_at + (POLL if self.clock.is_real else 0)
+        turn, now = denial.turn, min(self.clock.steady(), latest_answer)
+        assert turn is not None  # as its terms say that it waits
+        horizon = 0 if denial.blocked else terms.horizon
+        self._queues.refused(waiter, turn)
+        if not horizon and not denial.blocked and booking_for(waiter, self._queues).is_allowed:
+            horizon = min(self.pacing.horizon, max(turn.delay - 1, 0))  # It can be, next time.
+        pause, waiter.backoff = self.pacing.pause(turn, horizon, waiter.backoff)
+        waiter.ask_at = now + min(pause, waiter.time_left(now))
+        waiter.answered_at, waiter.overslept = now, False
+
+    @step
+    def admitted(self, waiter: Waiter, answer: Answer, due: int) -> int:
+        """The waiter is charged as of `due`. Return when it is to make way for the next."""
+        queue, count_queue = self._queues.of(waiter)
+        booked_ahead = answer.turn.delay if answer.turn else 0
+        status, cost = answer.statuses[queue.index], max(queue.cost_of(waiter), 1)
+        room, strategy = status.remaining // cost, status.limit.strategy
+        width = 1
+        if room or booking_for(waiter, self._queues).is_allowed:
+            spacing = cost * strategy.span / max(strategy.limit, 1)
+            tenants = count_queue.tenants
+            width = self.pacing.width(count_queue.width, booked_ahead, room, spacing, tenants)
+        self._queues.admitted(waiter, answer.turn, width)
+        stays = booked_ahead > 0 and count_queue.could_miss_turn(queue, in_a_burst=room > 0)
+        return due if stays else due - self.pacing.lead
+
+    @step
+    def may_go(self, waiter: Waiter, now: int, make_way_at: int, due: int) -> bool:
+        """Whether a charged waiter goes ahead. It is QUEUED again if an earlier one must wait."""
+        queue = self._queues.waiters[waiter]
+        earlier = queue.uncharged_before(waiter)
+        if any(each.phase is not ASKING for each in earlier):
+            self._queues.move(waiter, QUEUED)
+            return False
+        if waiter.phase is BOOKED and now >= make_way_at:
+            self._queues.move(waiter, ADMITTED)
+        return now >= due and not earlier and queue.admitted[0] is waiter
+
+    @step
+    def leave(self, waiter: Waiter) -> None:
+        self._queues.leave(waiter)
+        if not self.waiters:
+            self._outage_since = None
+
+    # The steps of a queued waiter that has a deadline.
+
+    @step
+    def forecast(self, waiter: Waiter, mark: list[int]) -> Call | None:
+        """A call that asks how long it would wait behind those before it; None if it has moved."""
+        if waiter.phase is not QUEUED or waiter.owed_at_entry is not mark:
+            return None
+        ahead, places = self._queues.forecast(waiter, mark)
+        terms = waiter.call.terms._replace(horizon=0, ahead=ahead, places=places)
+        return waiter.call.with_terms(terms)
+
+    @step
+    def discount(self, waiter: Waiter) -> None:
+        if queue := self._queues.waiters.get(waiter):
+            queue.discount(waiter)
+
+    @step
+    def is_catching_up(self, waiter: Waiter, now: int) -> bool:
+        """Whether those before it have overslept too. If so, it is woken when one is refused."""
+        if waiter.phase is not QUEUED:
+            return False
+        _, count_queue = self._queues.of(waiter)
+        self._queues.drop_abandoned(count_queue)
+        if any(now < each.ask_at and not each.has_news for each in count_queue.sleepers):
+            return False
+        count_queue.overdue.append(waiter)
+        return True
+
+    # What happens to all of them.
+
+    @step
+    def limits_changed(self) -> None:
+        """Put the waiters of an updated limiter in the queues of its new limits."""
+        for waiter in self._queues.by_arrival():
+            if waiter.phase in (QUEUED, SLEEPING):
+                self._follow_update(waiter)
+
+    @step
+    def dismiss(self) -> None:
+        """Fail every waiter that is not yet charged, because the backend is closing."""
+        self._closed_at = next(arrivals)
+        for waiter in self._queues.by_arrival():
+            waiter.wakeup.wake()
+
+    def _is_full(self, policy: Policy, call: Call) -> bool:
+        if self._max_waiters is None:
+            return False
+        return len(self._queues.key_queue(policy, call) or ()) >= self._max_waiters
+
+    def _is_behind(self, policy: Policy, call: Call) -> bool:
+        """Whether there is a queue that a call which waits belongs at the back of."""
+        queues = self._queues
+        if policy.is_suspended_for(call.costs):
+            return False  # so that it is denied at once
+        if own := queues.key_queue(policy, call):
+            queues.drop_abandoned(queues.count_queues[own])
+            if len(own):
+                return True
+        for _, busy in list(queues.count_queues_before(policy, call)):
+            queues.drop_abandoned(busy)
+            if busy.backlog:
+                return True
+        return False
+
+    @step
+    def _has_overtaken(self, policy: Policy, call: Call, arrival: int) -> bool:
+        """Whether an earlier call of the same key queue has begun to wait since this one asked."""
+        queue = self._queues.key_queue(policy, call) if call.terms.waits else None
+        firsts = queue.admitted[:1] + queue.active[:1] + queue.queued[:1] if queue else []
+        return any(each.arrival < arrival for each in firsts)
+
+    def _may_ask(self, waiter: Waiter, now: int) -> bool:
+        if waiter.phase is SLEEPING:
+            return waiter.has_news or now >= waiter.ask_at
+        _, count_queue = self._queues.of(waiter)
+        return count_queue.next_up() is waiter
+
+    def _needs_own_claim(self, waiter: Waiter) -> bool:
+        """Whether it must get a claim if it is refused, even where its process has one already.
+
+        That holds for the first of a count queue, and for a call that several counts hold up.
+        """
+        queue, count_queue = self._queues.of(waiter)
+        if not queue.active and queue.stood_in - {queue.index}:
+            return True
+        return all(each.phase is BOOKED for each in count_queue.front)
+
+    def _terms_for(self, waiter: Waiter, now: int) -> Terms:
+        time_left, booking = max(waiter.time_left(now), 0), booking_for(waiter, self._queues)
+        return waiter.call.terms._replace(
             max_wait=time_left,
-            horizon=min(self.pacing.horizon, time_left) if may_book else 0,
-            book_on=book_on,
+            horizon=min(self.pacing.horizon, time_left) if booking.is_allowed else 0,
+            book_on=booking.only_on,
             linger=self.pacing.linger,
             poll=self.pacing.poll(self._queues.sleepers),
             late=now - waiter.answered_at if waiter.overslept else 0,
@@ -197,173 +323,22 @@ class Scheduler:
             places=self._queues.places_of(waiter),
         )
 
-    async def _ask(self, waiter: Waiter, terms: Terms) -> Decision | None:
-        """Ask the backend. Return None if the waiter is to try again, after a short outage."""
-        asked_at = waiter.asked_at = self._clock.steady()
-        try:
-            decision = await waiter.plan.take_in_turn(waiter.keys, waiter.costs, terms)
-        except BackendUnavailable as outage:
-            now = self._clock.steady()
-            since = self._outage_since = now if self._outage_since is None else self._outage_since
-            time_left = min(since + _LONGEST_OUTAGE - now, waiter.time_left(now))
-            if time_left <= 0 or outage._may_have_run:  # To send it again could charge it twice.
-                return waiter.plan.decide_in_outage(
-                    waiter.keys, waiter.costs, terms, outage, can_deny=False
-                )
-            with self._lock:
-                waiter.ask_at, waiter.overslept = now + min(_OUTAGE_RETRY, time_left), True
-                is_first = not waiter.key_queue.uncharged_before(waiter)
-                self._queues.move(waiter, State.SLEEPING if is_first else State.QUEUED)
-            return None
-        self._outage_since = None
-        self.pacing.measured(self._clock.steady() - asked_at)
-        return decision
-
-    def _refused(self, waiter: Waiter, denial: Decision, terms: Terms) -> None:
-        # The pause counts from the backend's answer. That may have been held up on its way, by a
-        # blocked event loop or by a test that moved its clock, until the claim or the turn is past.
-        latest_answer = waiter.ask_at + (POLL if self._clock.is_real else 0)
-        turn, now = turn_of(denial), min(self._clock.steady(), latest_answer)
-        assert turn is not None  # as its terms say that it waits
-        horizon = 0 if denial.blocked else terms.horizon
-        with self._lock:
-            self._queues.refused(waiter, turn)
-            if not horizon and not denial.blocked and _booking_rule(waiter)[0]:
-                horizon = min(self.pacing.horizon, max(turn.delay - 1, 0))  # It can be, next time.
-            pause, waiter.backoff = self.pacing.pause(turn, horizon, waiter.backoff)
-            waiter.ask_at = now + min(pause, waiter.time_left(now))
-            waiter.answered_at, waiter.overslept = now, False
-
-    def _admitted(self, waiter: Waiter, decision: Decision) -> bool:
-        """Return whether the waiter should stay at the front until its instant."""
-        turn, queue = turn_of(decision), waiter.key_queue
-        count_queue, booked_ahead = queue.count_queue, turn.delay if turn else 0
-        status, cost = statuses_of(decision)[queue.index], max(waiter.costs[queue.index], 1)
-        room, strategy = status.remaining // cost, status.limit.strategy
-        spacing = cost * strategy.span / max(strategy.limit, 1)
-        width = self.pacing.width(
-            count_queue.width, booked_ahead, room, spacing, count_queue.tenants
-        )
-        self._queues.admitted(waiter, turn, width if room or _booking_rule(waiter)[0] else 1)
-        return booked_ahead > 0 and count_queue.could_miss_turn(queue, in_a_burst=room > 0)
-
-    async def _until_due(self, waiter: Waiter, decision: Decision) -> bool:
-        """Wait for the instant of an admission. Return False if it had to be given back."""
-        turn, queue = turn_of(decision), waiter.key_queue
-        due = self._clock.steady() + (turn.delay if turn else 0)
-        # Once it is QUEUED again, an `update` in another thread may replace these.
-        plan, keys, costs = waiter.plan, waiter.keys, waiter.costs
-        is_kept = False
-        try:
-            with self._lock:
-                make_way_at = due if self._admitted(waiter, decision) else due - self.pacing.lead
-            while not is_kept:
-                now = self._clock.steady()
-                with self._lock:
-                    earlier = queue.uncharged_before(waiter)
-                    if any(each.state is not State.ASKING for each in earlier):
-                        self._queues.move(waiter, State.QUEUED)
-                        break
-                    if waiter.state is State.BOOKED and now >= make_way_at:
-                        self._queues.move(waiter, State.ADMITTED)
-                    is_kept = now >= due and not earlier and queue.admitted[0] is waiter
-                if not is_kept:
-                    until = make_way_at if now < make_way_at else due if now < due else None
-                    await waiter.wakeup.sleep(self._clock, until)
-            return is_kept
-        finally:
-            if not is_kept:
-                plan.undo(keys, costs, decision)
-
-    async def _check_deadline(self, waiter: Waiter) -> None:
-        """Give up now if the calls before a queued waiter put its turn beyond its deadline."""
-        with self._lock:
-            if waiter.state is not State.QUEUED or waiter.owed_at_entry is None:
-                return  # Another thread has changed the limits, and they do not suit it.
-            queue, mark, waiter.owed_at_entry = waiter.key_queue, waiter.owed_at_entry, None
-            ahead, ask = self._forecast(waiter, mark)
-        with suppress(BackendUnavailable):  # It may yet ride out the outage.
-            if not self._is_out_of_reach(waiter, denial := await ask()):
-                return
-            # Any before it that were charged meanwhile have been counted twice, and any that gave
-            # up should not count at all. If there are such, a second estimate decides.
-            with self._lock:
-                if waiter.key_queue is not queue or waiter.state is not State.QUEUED:
-                    return  # The limits have changed.
-                still_ahead, ask = self._forecast(waiter, mark)
-                if still_ahead >= ahead:
-                    raise _GivesUp(denial)
-                queue.discount(waiter)
-            if self._is_out_of_reach(waiter, denial := await ask()):
-                raise _GivesUp(denial)
-
-    def _forecast(
-        self, waiter: Waiter, mark: list[int]
-    ) -> tuple[int, Callable[[], Awaitable[Decision]]]:
-        """The cost before a queued waiter, and a call that asks how long it would wait for that."""
-        ahead, places = self._queues.forecast(waiter, mark)
-        terms = waiter.terms._replace(horizon=0, ahead=ahead, places=places)
-        return sum(ahead), partial(waiter.plan.estimate, waiter.keys, waiter.costs, terms)
-
-    def _is_out_of_reach(self, waiter: Waiter, denial: Decision) -> bool:
-        if turn_of(denial) is None and not denial:
-            return True  # `on_outage` has refused it.
-        time_left = waiter.time_left(self._clock.steady())
-        return not denial and (time_left <= 0 or known_wait(denial) > time_left)
-
     def _follow_update(self, waiter: Waiter) -> None:
-        plan = waiter.current_plan()
-        if plan is waiter.plan or waiter.error is not None:
+        tier = waiter.limiter._tier
+        if tier is waiter.tier or waiter.error is not None:
             return
-        if plan.policy == waiter.plan.policy:  # as when settings are reloaded: it keeps its place
-            waiter.plan = plan
-        else:
-            self._queues.leave(waiter)
-            try:
-                waiter.adopt(plan)
-            except (TypeError, ValueError) as error:
-                return waiter.fail(error)
-            self._queues.enter(waiter, State.QUEUED)
-            waiter.wakeup.wake()
+        if tier.policy == waiter.tier.policy:  # as when settings are reloaded: it keeps its place
+            waiter.tier = tier
+            return
+        try:
+            call = waiter.call_under(tier)
+        except (TypeError, ValueError) as error:
+            waiter.fail(error)
+            return self._queues.leave(waiter)
+        self._queues.move_to_tier(waiter, tier, call)
 
     def _start_afresh(self) -> None:
         self._lock = threading.RLock()
         self.owner = 1 + secrets.randbelow(10**12)
         self._claim_ids = itertools.count(1 + secrets.randbits(46))
-        self._queues.clear()
-
-
-def _needs_own_claim(waiter: Waiter) -> bool:
-    """Whether it must get a claim if it is refused, even where its process has one already.
-
-    That holds for the first of a count queue, and for a call that several counts hold up.
-    """
-    queue = waiter.key_queue
-    if not queue.active and queue.stood_in - {queue.index}:
-        return True
-    return all(each.state is State.BOOKED for each in queue.count_queue.front)
-
-
-def _booking_rule(waiter: Waiter) -> tuple[bool, int | None]:
-    """Whether the waiter may be booked, and the limit that must then be the one that binds.
-
-    A booking shuts each of the call's counts until its instant. That harms nobody if the counts
-    are one key's own. Otherwise the count that binds must be the only one that others share, and
-    the evidence for that is another key queue that waits on it.
-    """
-    if waiter.plan.policy.slot_limits:
-        return False, None
-    if isinstance(waiter.key, str) or len(waiter.keys) == 1:
-        return True, None
-    queue = waiter.key_queue
-    rival = queue.count_queue.rival_of(queue)
-    if rival is None:
-        return False, None
-    counts = {
-        (limit.name, key) for limit, key in zip(queue.caller.policy.limits, queue.keys, strict=True)
-    }
-    limits = rival.caller.policy.limits
-    shared = counts.intersection(
-        (limit.name, key) for limit, key in zip(limits, rival.keys, strict=True)
-    )
-    return len(shared) == 1, queue.index
+        self._queues.clear()  # A forked child has none of its parent's waiters.

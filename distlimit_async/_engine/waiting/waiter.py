@@ -1,23 +1,18 @@
 """One call to `acquire` that could not go at once."""
 
 import itertools
-from collections.abc import Callable
+from dataclasses import replace
 from enum import Enum, auto
-from typing import TYPE_CHECKING
 
-from distlimit_async._core.messages import Costs, Keys, Rank, Terms
-from distlimit_async._core.policy import Cost, Key
-from distlimit_async._engine.outage import GuardedPlan
+from distlimit_async._engine.tier import HasTier, Tier
 from distlimit_async._engine.waiting.wakeup import Wakeup
+from distlimit_async.calls import Call, Cost, Rank
 from distlimit_async.units import FOREVER
-
-if TYPE_CHECKING:
-    from distlimit_async._engine.waiting.key_queue import KeyQueue
 
 arrivals = itertools.count()  # Numbers the calls to `acquire` in the order that they come.
 
 
-class State(Enum):
+class Phase(Enum):
     """Where a waiter stands. Only `Queues.move` changes it."""
 
     OUTSIDE = auto()  # not yet in the queues, or no longer
@@ -28,32 +23,30 @@ class State(Enum):
     ADMITTED = auto()  # charged, and about to go
 
 
+OUTSIDE, QUEUED, ASKING, SLEEPING, BOOKED, ADMITTED = Phase
+
+
 class Waiter:
     """What is asked for, and all that is known about the call's turn."""
-
-    key_queue: "KeyQueue"  # unless it is OUTSIDE
-    keys: Keys
-    costs: Costs
 
     def __init__(
         self,
         arrival: int,
-        plan: GuardedPlan,
-        current_plan: Callable[[], GuardedPlan],
-        key: Key,
+        limiter: HasTier,
+        tier: Tier,
+        call: Call,
         cost: Cost,
-        terms: Terms,
         wakeup: Wakeup,
         now: int,
     ) -> None:
         self.arrival = arrival  # the order of arrival
-        self.current_plan = current_plan  # its limiter's, which `update` may replace
-        # These are copies, in case the caller reuses its mappings.
-        self.key = key if isinstance(key, str) else dict(key)
-        self.cost = cost if isinstance(cost, int) else dict(cost)
-        self.terms, self.wakeup = terms, wakeup
-        self.deadline = now + terms.max_wait if terms.max_wait < FOREVER else None
-        self.state = State.OUTSIDE
+        self.limiter, self.tier = limiter, tier
+        # Mappings are copied, in case the caller reuses them.
+        self.call = call if isinstance(call.key, str) else replace(call, key=dict(call.key))
+        self._cost = cost if isinstance(cost, int) else dict(cost)
+        self.wakeup = wakeup
+        self.deadline = now + call.terms.max_wait if call.terms.max_wait < FOREVER else None
+        self.phase = OUTSIDE
         self.error: Exception | None = None  # to be raised in its own task
 
         self.claim = 0
@@ -68,12 +61,10 @@ class Waiter:
         self.has_news = False  # the backend has told it to ask again
         # For the estimate of whether it can meet its deadline; None once that has been made.
         self.owed_at_entry: list[int] | None = None
-        self.adopt(plan)
 
-    def adopt(self, plan: GuardedPlan) -> None:
-        """Read the key and cost under these limits. Raises if they do not suit."""
-        self.keys, self.costs = plan.policy.keys(self.key), plan.policy.costs(self.cost)
-        self.plan = plan
+    def call_under(self, tier: Tier) -> Call:
+        """Read the key and cost under other limits. Raises if they do not suit."""
+        return tier.policy.call(self.call.key, self._cost, self.call.terms, self.call.tenant)
 
     def time_left(self, now: int) -> int:
         """The time left until the deadline; negative after it."""

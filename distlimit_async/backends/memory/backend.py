@@ -5,13 +5,23 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NoReturn
 
+from distlimit_async._core.changes import (
+    Change,
+    Changes,
+    GiveBack,
+    Read,
+    Reset,
+    Result,
+    SettleTicket,
+)
 from distlimit_async._core.clock import ManualClock, as_clock
-from distlimit_async._core.decision import Decision
 from distlimit_async._core.forks import restart_after_fork
-from distlimit_async._core.messages import Change, Costs, Keys, Limit, StoredKey, Terms
-from distlimit_async._core.rules import Rules
-from distlimit_async.backends.base import Backend, Plan, Receipts
+from distlimit_async._core.rules.admit import Rules
+from distlimit_async.backends.base import Backend
+from distlimit_async.backends.counts import Counts
+from distlimit_async.backends.memory.leases import InProcessRenewer
 from distlimit_async.backends.memory.store import Row, Store
+from distlimit_async.calls import Answer, Call, Limit, StoredKey
 from distlimit_async.units import amount
 
 
@@ -30,11 +40,13 @@ class MemoryBackend(Backend):
     """
 
     does_io = False
+    renewer: InProcessRenewer
 
     def __init__(
         self, *, max_keys: int = 1_000_000, clock: ManualClock | Callable[[], float] | None = None
     ) -> None:
         super().__init__(as_clock(clock))
+        self.renewer = InProcessRenewer(self.clock)
         self.store = Store(amount("max_keys", max_keys, 1), self.claimants)
         self.scope = secrets.token_hex(8)
         self._start_afresh()
@@ -56,22 +68,26 @@ class MemoryBackend(Backend):
             "in each process"
         )
 
-    def prepare(self, limits: Sequence[Limit]) -> "MemoryPlan":
+    def prepare(self, limits: Sequence[Limit]) -> "MemoryCounts":
         with self.lock:
-            return MemoryPlan(self, limits)
+            return MemoryCounts(self, limits)
 
     def _start_afresh(self) -> None:
         # Re-entrant, because a waiter that is garbage collected cleans up wherever that happens.
         self.lock = threading.RLock()
 
 
-class MemoryPlan(Plan):
-    """Runs the rules under the backend's lock."""
+class MemoryCounts(Counts):
+    """Runs the rules under the backend's lock. Where there are slots, it first renews leases."""
+
+    suspends = False
 
     def __init__(self, backend: MemoryBackend, limits: Sequence[Limit]) -> None:
         self.limits = limits
-        self._backend, self._store, self._clock = backend, backend.store, backend.clock
+        self._backend, self._store = backend, backend.store
+        self._clock = backend.clock
         self._rules = Rules(limits, store := backend.store)
+        self._has_slots = any(limit.strategy.is_leased for limit in limits)
         self._tables = [
             (
                 store.counts(limit),
@@ -81,47 +97,52 @@ class MemoryPlan(Plan):
             for limit in limits
         ]
 
-    def take(self, keys: Keys, costs: Costs, terms: Terms) -> Decision:
-        lock, time_ns = self._backend.lock, self._clock.time_ns
-        # This is quicker than `with`, and like it cannot be left holding the lock by Ctrl-C.
-        try:
-            lock.acquire()
-            now = time_ns() // 1000
-            decision = self._rules.take(keys, costs, terms, now)
-            if now >= self._store.next_tidy:
-                self._store.tidy(now, self._rows(enumerate(keys)))
-            return decision
-        finally:
-            try:  # noqa: SIM105
-                lock.release()
-            except RuntimeError:  # The interruption came while it waited for the lock.
-                pass
-
-    def peek(self, keys: Keys, costs: Costs, terms: Terms) -> Decision:
+    async def take(self, call: Call) -> Answer:
+        if self._has_slots:
+            self._backend.renewer.catch_up()
         with self._backend.lock:
             now = self._clock.now()
-            decision = self._rules.judge(keys, costs, terms, now, write=False)
+            answer = self._rules.take(call, now)
+            if now >= self._store.next_tidy:
+                self._store.tidy(now, self._rows(enumerate(call.keys)))
+            return answer
+
+    async def peek(self, call: Call) -> Answer:
+        if self._has_slots:
+            self._backend.renewer.catch_up()
+        with self._backend.lock:
+            now = self._clock.now()
+            answer = self._rules.judge(call, now, write=False)
             if now >= self._store.next_tidy:
                 self._store.tidy(now, ())
-            return decision
+            return answer
 
-    def adjust(self, changes: Sequence[Change]) -> Receipts:
+    async def adjust(self, changes: Sequence[Change[Result]]) -> list[Result]:
+        if self._has_slots:
+            self._backend.renewer.catch_up()
+            resets = [each for each in changes if isinstance(each, Reset)]
+            self._backend.renewer.forget((self.limits[each.index], each.key) for each in resets)
+        return self.adjust_now(changes)
+
+    def post(self, changes: Changes) -> None:
+        self.adjust_now(changes)
+
+    def adjust_now(self, changes: Sequence[Change[Result]]) -> list[Result]:
+        """Make the changes, and renew no lease."""
         with self._backend.lock:
             now = self._clock.now()
-            receipts = self._rules.adjust(changes, now)
+            results = self._rules.adjust(changes, now)
             if now >= self._store.next_tidy:
-                # A settlement belongs to a call that has been counted as a use already,
-                # and a reading is no use at all.
-                uses = (each for each in changes if each.verb not in ("settle", "total", "read"))
-                used = ((each.index, each.key) for each in uses)
-                self._store.tidy(now, self._rows(used))
-            return receipts
-
-    def post(self, changes: Sequence[Change]) -> None:
-        self.adjust(changes)
+                uses = (each for each in changes if not isinstance(each, _NO_USE))
+                self._store.tidy(now, self._rows((each.index, each.key) for each in uses))
+            return results
 
     def _rows(self, keys: Iterable[tuple[int, StoredKey]]) -> Iterator[Row]:
         """The counts and blocks that these keys may have, each under the limit of that index."""
         for index, key in keys:
             for table in self._tables[index]:
                 yield table, key
+
+
+# These do not show that a key is active: a settlement belongs to a call that has shown it already.
+_NO_USE = GiveBack, SettleTicket, Read

@@ -9,22 +9,22 @@ _STAMPS = 2**32
 
 
 class Recent:
-    """A set of fixed size. A row leaves it in the second `age`, or when another takes its slot."""
+    """A set of fixed size. A row leaves it in the second `age`, or when another takes its cell."""
 
     def __init__(self, size: int) -> None:
-        self._slots = array("I", [0]) * size
+        self._cells = array("I", [0]) * size
         self._epoch = 0
 
     def add(self, table: Table, key: Hashable) -> None:
-        fingerprint, slot = self._locate(table, key)
-        self._slots[slot] = (fingerprint + self._epoch) % _STAMPS
+        fingerprint, cell = self._locate(table, key)
+        self._cells[cell] = (fingerprint + self._epoch) % _STAMPS
 
     def has(self, table: Table, key: Hashable) -> bool:
-        fingerprint, slot = self._locate(table, key)
-        return (fingerprint + self._epoch - self._slots[slot]) % _STAMPS <= 1
+        fingerprint, cell = self._locate(table, key)
+        return (fingerprint + self._epoch - self._cells[cell]) % _STAMPS <= 1
 
     def age(self) -> None:
         self._epoch += 1
 
     def _locate(self, table: Table, key: Hashable) -> tuple[int, int]:
-        return divmod(hash((table.rows, key)), len(self._slots))
+        return divmod(hash((table.rows, key)), len(self._cells))

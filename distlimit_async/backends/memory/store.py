@@ -9,6 +9,9 @@ so, never one of that call's own, and looks at only a few to choose:
    and last a block or slots that are held.
 3. A key is active if it was lately used again, or came back after it was forgotten. It outlasts
    idle keys of every sort, unless its own sort has taken over half of the store.
+
+The tables are the truth, and the rings only an index of them. If an interrupt, such as Ctrl-C,
+comes while the rings are being changed, they are made again.
 """
 
 import itertools
@@ -19,10 +22,11 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
-from distlimit_async._core.messages import Limit
+from distlimit_async.backends.memory.forgotten import ForgottenTickets
 from distlimit_async.backends.memory.recent import Recent
-from distlimit_async.backends.memory.table import Rows, Table
-from distlimit_async.strategies import Strategy
+from distlimit_async.backends.memory.table import Rows, Sort, Table
+from distlimit_async.calls import Limit
+from distlimit_async.strategies import State, Strategy
 from distlimit_async.strategies.base import LAPSE, STAMP
 from distlimit_async.units import MILLISECOND, SECOND
 
@@ -85,21 +89,28 @@ class Store:
         self._nearly_full = max_keys - self._most_newest
         self._next_sweep = 0
         self._pressure: _Pressure | None = None
+        self._forgotten_tickets = ForgottenTickets()
         self._is_tidying = False
         self._warned = False
 
     def counts(self, limit: Limit) -> Table:
-        strategy = limit.strategy
-        return self._table(("counts", limit.namespace, limit.name, strategy.shape), strategy)
+        return self._table(Sort.COUNTS, _identity(limit), limit.strategy)
 
     def blocks(self, namespace: str, limit_name: str | None) -> Table:
-        return self._table(("blocks", namespace, limit_name), are_blocks=True)
+        return self._table(Sort.BLOCKS, (namespace, limit_name))
 
     def shares(self, limit: Limit) -> Table:
-        return self._table(("shares", limit.namespace, limit.name, limit.strategy.shape))
+        return self._table(Sort.SHARES, _identity(limit))
 
     def tickets(self, limit: Limit) -> Table:
-        return self._table(("tickets", limit.namespace, limit.name, limit.strategy.shape))
+        return self._table(Sort.TICKETS, _identity(limit))
+
+    def check_unsettled(self, limit: Limit, key: Hashable, expires_at: int) -> None:
+        if self._forgotten_tickets.may_have((_identity(limit), key), expires_at):
+            raise ValueError(
+                f"the ticket can no longer be settled: the MemoryBackend is full at max_keys="
+                f"{self.max_keys:,}, and may have forgotten an earlier settlement of it"
+            )
 
     def new_claim(self) -> int:
         return next(self._claim_ids)
@@ -121,29 +132,47 @@ class Store:
             elif self._pressure or self.size > self.max_keys:
                 self._relieve(now, named)
             self.next_tidy = 0 if self._pressure else self._next_sweep
+        except BaseException:
+            self._reindex()
+            raise
         finally:
             self._is_tidying = False
 
-    def _table(
-        self, identity: Hashable, strategy: Strategy | None = None, are_blocks: bool = False
-    ) -> Table:
-        if (table := self._tables.get((identity, strategy))) is None:
-            rows = self._rows.setdefault(identity, Rows(are_blocks))
-            table = self._tables[identity, strategy] = Table(rows, strategy, self._add)
+    def _table(self, sort: Sort, identity: Hashable, strategy: Strategy | None = None) -> Table:
+        if (table := self._tables.get((sort, identity, strategy))) is None:
+            rows = self._rows.setdefault((sort, identity), Rows(sort, identity))
+            table = self._tables[sort, identity, strategy] = Table(rows, strategy, self._add)
         return table
 
-    def _add(self, table: Table, key: Hashable) -> None:
+    def _add(self, table: Table, key: Hashable, state: State) -> None:
+        try:
+            table.states[key] = state
+            self._index(table, key)
+        except BaseException:
+            self._reindex()
+            raise
+        if self._pressure:
+            self._pressure.added.add((table.rows, key))
+
+    def _index(self, table: Table, key: Hashable) -> None:
         self.size += 1
-        if table.rows.are_blocks:
+        if table.rows.sort is Sort.BLOCKS:
             self._blocks_and_slots.extend((table, key))
         elif self.size > self._nearly_full:
             self._newest.extend((table, key))
         else:
             self._ordinary.extend((table, key))
-        if self._pressure:
-            self._pressure.added.add((table.rows, key))
         if self.size % 16 == 0 or self.size > self.max_keys:
             self.next_tidy = self._next_sweep = 0
+
+    def _reindex(self) -> None:
+        tables = {table.rows: table for table in self._tables.values()}
+        for ring in self._newest, *self._rings:
+            ring.clear()
+        self.size = 0
+        for table in tables.values():
+            for key in table.states:
+                self._index(table, key)
 
     def _sweep(self, now: int) -> None:
         """Drop keys that have lapsed. In a store that may soon be full, also sort the others."""
@@ -183,8 +212,7 @@ class Store:
         while self.size > self.max_keys and (ring := self._choose(now, spared, pressure)):
             table, key = ring[0], ring[1]
             if table.needed_until(key) > now:
-                pressure.forgotten.add(table, key)
-                self._warn()
+                self._forget(table, key, now, pressure)
             self._drop_first(ring)
             pressure.evictions += 1
             if pressure.evictions % self.max_keys == 0:
@@ -241,7 +269,7 @@ class Store:
     def _assess(self, table: Table, key: Hashable, now: int) -> tuple[Ring, int]:
         """The ring that a key belongs in and, if that is the ordinary one, how much it has used."""
         if table.strategy is None:
-            return self._blocks_and_slots if table.rows.are_blocks else self._ordinary, 0
+            return self._blocks_and_slots if table.rows.sort is Sort.BLOCKS else self._ordinary, 0
         strategy, state = table.strategy, table.states[key]
         at = max(now, state[STAMP])
         if strategy.is_leased and state[LAPSE] > at and strategy.used(state, at):
@@ -260,12 +288,20 @@ class Store:
         table.drop(key)
         self.size -= 1
 
-    def _warn(self) -> None:
+    def _forget(self, table: Table, key: Hashable, now: int, pressure: _Pressure) -> None:
+        """Take note of a row that is about to be dropped although it is still needed."""
+        pressure.forgotten.add(table, key)
+        if table.rows.sort is Sort.TICKETS:
+            self._forgotten_tickets.add((table.rows.identity, key), table.needed_until(key), now)
         if not self._warned:
             self._warned = True
             _log.warning(
                 "MemoryBackend is full at max_keys=%d, and is forgetting keys in use", self.max_keys
             )
+
+
+def _identity(limit: Limit) -> Hashable:
+    return limit.namespace, limit.name, limit.strategy.shape
 
 
 def _move_first(ring: Ring, to: Ring) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
 from distlimit_async._core.rules.queue import Queue
 from distlimit_async._core.rules.transaction import Generations
@@ -10,11 +11,19 @@ from distlimit_async.strategies.base import LAPSE
 from distlimit_async.units import FOREVER
 
 
+class Sort(Enum):
+    COUNTS = auto()
+    BLOCKS = auto()
+    SHARES = auto()
+    TICKETS = auto()
+
+
 @dataclass(eq=False)
 class Rows:
-    """One limit's counts, or its blocks, or its tenants' shares."""
+    """One limit's rows of one sort."""
 
-    are_blocks: bool
+    sort: Sort
+    identity: Hashable  # of the limit, which outlives these rows
     states: dict[Hashable, State] = field(default_factory=dict)
     queues: dict[Hashable, Queue] = field(default_factory=dict)
     generations: Generations = field(default_factory=Generations)
@@ -28,18 +37,18 @@ class Table:
     """
 
     def __init__(
-        self, rows: Rows, strategy: Strategy | None, on_add: Callable[["Table", Hashable], None]
+        self, rows: Rows, strategy: Strategy | None, add: Callable[["Table", Hashable, State], None]
     ) -> None:
         self.rows, self.states, self.queues = rows, rows.states, rows.queues
         self.generations = rows.generations
         self.strategy = strategy  # of counts
-        self._on_add = on_add
+        self._add = add
 
-    def save(self, key: Hashable, state: State, now: int) -> None:
-        is_new = key not in self.states
-        self.states[key] = state
-        if is_new:
-            self._on_add(self, key)
+    def save(self, key: Hashable, state: State) -> None:
+        if key in self.states:
+            self.states[key] = state
+        else:
+            self._add(self, key, state)
 
     def needed_until(self, key: Hashable) -> int:
         lapse: int = self.states[key][LAPSE]
@@ -48,6 +57,6 @@ class Table:
         return lapse
 
     def drop(self, key: Hashable) -> None:
-        del self.states[key]
-        self.queues.pop(key, None)
         self.generations.current += 1
+        self.queues.pop(key, None)
+        del self.states[key]

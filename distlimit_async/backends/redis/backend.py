@@ -1,4 +1,4 @@
-"""The Redis backend: its settings, and what its plans share."""
+"""The Redis backend: its settings, and what its counts share."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -7,19 +7,19 @@ from typing import Any
 from redis.asyncio import Redis, RedisCluster
 
 from distlimit_async._core.clock import ManualClock, as_clock
-from distlimit_async._core.messages import Limit
 from distlimit_async.backends.base import Backend, checked_timeout
 from distlimit_async.backends.breaker import Breaker
 from distlimit_async.backends.redis import layout
+from distlimit_async.backends.redis.counts import RedisCounts, RememberingCounts
 from distlimit_async.backends.redis.denials import Denials
 from distlimit_async.backends.redis.endpoint import EndpointLink
-from distlimit_async.backends.redis.plan import RedisPlan, RememberingPlan
 from distlimit_async.backends.redis.topology.cluster import ClusterLink
 from distlimit_async.backends.redis.topology.link import Link
 from distlimit_async.backends.redis.topology.links import Links
 from distlimit_async.backends.redis.topology.sentinel import SentinelLink
 from distlimit_async.backends.redis.transport.settings import ScriptClock, Settings
 from distlimit_async.backends.redis.transport.target import Target, read_target
+from distlimit_async.calls import Limit
 from distlimit_async.units import Duration, microseconds
 
 
@@ -101,15 +101,15 @@ class RedisBackend(Backend):
         self._refuse_to_pickle_a_manual_clock()
         return partial(type(self), **self._options), (self._url,)
 
-    def prepare(self, limits: Sequence[Limit]) -> RedisPlan:
+    def prepare(self, limits: Sequence[Limit]) -> RedisCounts:
         for limit in limits:
             strategy = limit.strategy
             if self._twins.setdefault(strategy.code, strategy.lua) != strategy.lua:
                 raise ValueError(f"{strategy!r} needs a code of its own, not {strategy.code!r}")
         # A denial of slots says nothing of how long it will stay true.
         if self._denials and not any(limit.strategy.is_leased for limit in limits):
-            return RememberingPlan(limits, self.prefix, self._links, self._denials)
-        return RedisPlan(limits, self.prefix, self._links)
+            return RememberingCounts(limits, self.prefix, self._links, self._denials)
+        return RedisCounts(limits, self.prefix, self._links)
 
     def listen(self) -> None:
         if link := self._links.if_open():

@@ -6,14 +6,15 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from distlimit_async._core.clock import Clock
-from distlimit_async._core.decision import Decision, decide, flags_of, longest_wait, statuses_of
 from distlimit_async._core.forks import restart_after_fork
-from distlimit_async._core.messages import Costs, Keys, Limit
+from distlimit_async.calls import Answer, Costs, Keys, Limit, Verdict
 
 _MOST = 10_000  # keys, in all the calls together. A stored key is short, so this bounds the bytes.
 
 
-class Call(NamedTuple):
+class Question(NamedTuple):
+    """What makes two calls the same."""
+
     limits: tuple[Limit, ...]
     keys: Keys
     costs: Costs
@@ -28,7 +29,7 @@ class Moment(NamedTuple):
 
 
 class _Denial(NamedTuple):
-    decision: Decision
+    answer: Answer
     asked_at: int
     expires_at: int
 
@@ -44,7 +45,7 @@ class Denials:
     def moment(self) -> Moment:
         return Moment(self._clock.steady(), self._generation)
 
-    def recall(self, call: Call, now: int) -> Decision | None:
+    def recall(self, call: Question, now: int) -> Answer | None:
         with self._lock:
             while self._denials and next(iter(self._denials.values())).expires_at <= now:
                 self._drop_oldest()
@@ -54,17 +55,17 @@ class Denials:
         age = now - denial.asked_at
         statuses = [
             replace(status, wait=max(status.wait - age, 0), reset=max(status.reset - age, 0))
-            for status in statuses_of(denial.decision)
+            for status in denial.answer.statuses
         ]
-        return decide(flags_of(denial.decision), statuses)
+        return Verdict(statuses, allowed=False, blocked=denial.answer.blocked)
 
-    def remember(self, call: Call, decision: Decision, asked: Moment) -> None:
-        expires_at = asked.time + min(self._span, longest_wait(decision))
+    def remember(self, call: Question, answer: Answer, asked: Moment) -> None:
+        expires_at = asked.time + min(self._span, answer.wait)
         with self._lock:
             if asked.generation == self._generation:
                 if self._denials.pop(call, None) is None:
                     self._keys += len(call.keys)
-                self._denials[call] = _Denial(decision, asked.time, expires_at)
+                self._denials[call] = _Denial(answer, asked.time, expires_at)
                 while self._keys > _MOST:
                     self._drop_oldest()
 
@@ -81,5 +82,5 @@ class Denials:
 
     def _start_afresh(self) -> None:
         self._lock = threading.Lock()
-        self._denials: OrderedDict[Call, _Denial] = OrderedDict()
+        self._denials: OrderedDict[Question, _Denial] = OrderedDict()
         self._keys = self._generation = 0

@@ -7,7 +7,7 @@ Elsewhere each tag has a script of its own, and a call with several tags is spre
 
 import asyncio
 import contextvars
-from collections.abc import Awaitable, Callable, Hashable, Sequence
+from collections.abc import Awaitable, Callable, Hashable
 from functools import partial
 from math import inf
 from typing import Any
@@ -15,11 +15,10 @@ from typing import Any
 from redis.asyncio.connection import AbstractConnection
 from redis.exceptions import ReadOnlyError, ResponseError
 
-from distlimit_async._core.errors import BackendUnavailable, LimiterError
-from distlimit_async._core.messages import Change
+from distlimit_async._core.changes import Changes
 from distlimit_async.backends.redis import layout, spread
-from distlimit_async.backends.redis.plan import RedisPlan
-from distlimit_async.backends.redis.script.codec import ADJUST, PEEK, Request, adjustment
+from distlimit_async.backends.redis.counts import RedisCounts
+from distlimit_async.backends.redis.script.codec import ADJUST, PEEK, RedisRequest, adjustment
 from distlimit_async.backends.redis.survey import Kind, survey
 from distlimit_async.backends.redis.topology.link import Link
 from distlimit_async.backends.redis.topology.links import Links
@@ -30,6 +29,7 @@ from distlimit_async.backends.redis.transport.pool import Pool
 from distlimit_async.backends.redis.transport.settings import Settings
 from distlimit_async.backends.redis.transport.target import Target
 from distlimit_async.backends.redis.transport.wire import log_in
+from distlimit_async.errors import BackendUnavailable, LimiterError
 
 # All in seconds.
 _SHORTEST_DOUBT, _LONGEST_DOUBT = 1.0, 600.0  # until a survey that settled nothing is made again
@@ -80,7 +80,7 @@ class EndpointLink(Link):
         self._adopt(kind)
         return connection
 
-    def split(self, batch: list[Request]) -> list[Command]:
+    def split(self, batch: list[RedisRequest]) -> list[Command]:
         if not self.is_sharded:
             return commands_for(batch)
         if self.loop.time() >= self._survey_again_at:
@@ -89,17 +89,17 @@ class EndpointLink(Link):
             self.loop.call_soon(self._pipe.renew)
         if self._shards in self.settings.breaker.down:
             batch[0].future.add_done_callback(self._note_answer)
-        by_tag: dict[Hashable, list[Request]] = {}
+        by_tag: dict[Hashable, list[RedisRequest]] = {}
         for request in batch:
-            keys = request.keys
+            keys = request.call.keys
             for part in (request,) if keys.count(keys[0]) == len(keys) else self._part(request):
-                by_tag.setdefault((part.codec.head, part.keys[0]), []).append(part)
+                by_tag.setdefault((part.codec.head, part.call.keys[0]), []).append(part)
         return [command for requests in by_tag.values() for command in commands_for(requests)]
 
     def absorbs(self, command: Command, reply: ResponseError, pipe: Pipe) -> bool:
         requests = command.requests
         if code_of(reply) == "CROSSSLOT":  # It has been given shards under this connection.
-            if len({(each.codec.head, key) for each in requests for key in each.keys}) == 1:
+            if len({(each.codec.head, key) for each in requests for key in each.call.keys}) == 1:
                 return False
             self._adopt(Kind.SLOTS)
             for each in self.split(requests):
@@ -120,7 +120,7 @@ class EndpointLink(Link):
         breaker.recovered(pipe.node)  # The endpoint itself has answered.
         return True
 
-    def _submit_first(self, request: Request) -> None:
+    def _submit_first(self, request: RedisRequest) -> None:
         self._head, self.submit = request.codec.head, self._pipe.submit
         self.submit(request)
 
@@ -139,43 +139,41 @@ class EndpointLink(Link):
         if is_quiet and not future.cancelled() and not future.exception():
             self.settings.breaker.recovered(self._shards)
 
-    def _part(self, request: Request) -> list[Request]:
+    def _part(self, request: RedisRequest) -> list[RedisRequest]:
         """Spread a request that was queued whole. Returns the parts that keep its place."""
-        parts: list[Request] = []
+        parts: list[RedisRequest] = []
         if request.verb != ADJUST:
             if not request.future.done():
                 self._start(self._spread_call(request))
             return parts
 
-        def send(changes: Sequence[Change]) -> "asyncio.Future[Any]":
+        def send(changes: Changes) -> "asyncio.Future[Any]":
             parts.append(adjustment(self.loop.create_future(), request.codec, changes))
             return parts[-1].future
 
         groups: dict[Hashable, list[int]] = {}
-        for index, key in enumerate(request.keys):
+        for index, key in enumerate(request.call.keys):
             groups.setdefault(key, []).append(index)
-        receipts = spread.adjust(send, list(groups.values()), request.changes)
-        self._start(self._answer(request, lambda: receipts))
+        results = spread.adjust(send, list(groups.values()), request.changes)
+        self._start(self._answer(request, lambda: results))
         return parts
 
-    async def _spread_call(self, request: Request) -> None:
-        plan = RedisPlan(request.codec.limits, self._prefix, _Only(self))
-        verb: Any = plan.peek if request.verb == PEEK else plan.take
-        await self._answer(request, partial(verb, request.keys, request.costs, request.terms))
+    async def _spread_call(self, request: RedisRequest) -> None:
+        counts = RedisCounts(request.codec.limits, self._prefix, _Only(self))
+        verb = counts.peek if request.verb == PEEK else counts.take
+        await self._answer(request, partial(verb, request.call))
 
-    async def _answer(self, request: Request, ask: Callable[[], Awaitable[Any]]) -> None:
+    async def _answer(self, request: RedisRequest, ask: Callable[[], Awaitable[Any]]) -> None:
         try:
             result = await ask()
         except LimiterError as error:
-            fail([request], error, isinstance(error, BackendUnavailable) and error._may_have_run)
+            request.fail(error, isinstance(error, BackendUnavailable) and error._may_have_run)
         except BaseException:
             request.future.cancel()
             raise
         else:
-            if not request.future.done():
-                request.future.set_result(result)
-            elif request.verb not in (ADJUST, PEEK):
-                self.orphaned(request, result)
+            if undoing := request.succeed(result):
+                self.post(request.codec, undoing)
 
     def _start(self, work: Any) -> None:
         self._spreading.add(task := asyncio.Task(work, context=contextvars.Context()))
@@ -183,7 +181,7 @@ class EndpointLink(Link):
 
 
 class _Only(Links):
-    """Keeps a plan to one link, even while that is closing."""
+    """Keeps counts to one link, even while that is closing."""
 
     def __init__(self, link: Link) -> None:
         self._link, self.settings = link, link.settings

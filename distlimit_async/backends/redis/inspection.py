@@ -15,12 +15,9 @@ from urllib.parse import unquote
 from redis.exceptions import ConnectionError, RedisError, ResponseError
 
 from distlimit_async._core.clock import ManualClock
-from distlimit_async._core.decision import Decision
-from distlimit_async._core.errors import BackendMisconfigured, BackendUnavailable
-from distlimit_async._core.messages import NO_WAIT, Limit, StoredKey, stored_key
 from distlimit_async.backends.redis import layout
 from distlimit_async.backends.redis.backend import RedisBackend
-from distlimit_async.backends.redis.plan import RedisPlan
+from distlimit_async.backends.redis.counts import RedisCounts
 from distlimit_async.backends.redis.survey import Kind, survey
 from distlimit_async.backends.redis.topology.cluster import ClusterLink
 from distlimit_async.backends.redis.topology.links import Links
@@ -34,6 +31,9 @@ from distlimit_async.backends.redis.transport.failures import (
 from distlimit_async.backends.redis.transport.pool import Pool
 from distlimit_async.backends.redis.transport.settings import ScriptClock
 from distlimit_async.backends.redis.transport.wire import log_in
+from distlimit_async.calls import Call, Limit, StoredKey, stored_key
+from distlimit_async.decision import Decision, decision_from
+from distlimit_async.errors import BackendMisconfigured, BackendUnavailable
 from distlimit_async.units import SECOND
 
 _PAGE = 1000  # names that one SCAN looks at
@@ -196,16 +196,17 @@ async def holds(backend: RedisBackend, namespace: str, key: str, kind: layout.Ki
             return bool(reply)
         if not (is_redirect(reply) and is_cluster(backend)):
             raise translate(reply, node.address)
-    return False  # its slot is on the move
+    return False  # its hash slot is on the move
 
 
 async def peek_all(
     backend: RedisBackend, limits: Sequence[Limit], texts: Sequence[str]
 ) -> list[Decision]:
     """Peek at keys by their stored text, which also reaches those that are stored by hash."""
-    plan, costs = backend.prepare(limits), (1,) * len(limits)
+    counts, costs = backend.prepare(limits), (1,) * len(limits)
     keys = [(_stored_key(text),) * len(limits) for text in texts]
-    return await asyncio.gather(*(plan.peek(each, costs, NO_WAIT) for each in keys))
+    answers = await asyncio.gather(*(counts.peek(Call(each, costs)) for each in keys))
+    return list(map(decision_from, answers))
 
 
 async def _check_is_whole(node: Node) -> None:
@@ -245,8 +246,9 @@ async def ending_within(backend: RedisBackend, limit: Limit, key: str, span: int
     later = Links(backend._target, settings, backend._links.kind)
 
     async def free(links: Links) -> int:
-        plan = RedisPlan([limit], backend.prefix, links)
-        return (await plan.peek((stored_key(key),), (0,), NO_WAIT)).remaining
+        counts = RedisCounts([limit], backend.prefix, links)
+        (status,) = (await counts.peek(Call((stored_key(key),), (0,)))).statuses
+        return status.remaining
 
     try:
         # It looks before and after, so that a call that comes or goes meanwhile is not counted.

@@ -9,7 +9,7 @@
     PREFIX:v1:{NAME:KEY}:block          a block on the key
     PREFIX:v1:{NAME:KEY}:LIMIT:block    a block on the key under one named limit
 
-The braces keep all that belongs to one key in one cluster slot. Whatever would break the pattern
+The braces keep all that belongs to one key in one hash slot. Whatever would break the pattern
 is percent-encoded, so different texts never meet in one name.
 """
 
@@ -20,7 +20,7 @@ from itertools import chain
 from typing import NamedTuple
 from urllib.parse import quote
 
-from distlimit_async._core.messages import Keys, Limit, StoredKey
+from distlimit_async.calls import Keys, Limit, StoredKey
 from distlimit_async.strategies import Strategy
 
 Kind = tuple[str | None, str]  # of a count: its limit's name if that is stored, and its shape

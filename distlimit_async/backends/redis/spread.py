@@ -11,145 +11,132 @@ Such a call is never booked. Each function sends its first requests at once, not
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import replace
-from functools import partial, reduce
+from functools import partial
 from math import inf
-from operator import or_
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from distlimit_async._core.decision import (
-    Decision,
-    decide,
-    flags_of,
-    longest_wait,
-    statuses_of,
-    turn_of,
-)
-from distlimit_async._core.errors import BackendUnavailable
-from distlimit_async._core.messages import NO_WAIT, Change, Costs, Keys, Status, Terms, Turn
-from distlimit_async.backends.base import Receipts
+from distlimit_async._core.changes import Change, Result
+from distlimit_async.calls import NO_WAIT, Answer, Call, Receipt, Status, Terms, Turn, Verdict
+from distlimit_async.errors import BackendUnavailable
 
 T = TypeVar("T")
 
 
-class ShardPlan(Protocol):
-    """The plan for those of a call's limits whose keys are in one shard."""
+class ShardCounts(Protocol):
+    """The counts under those of a call's limits whose keys are in one shard."""
 
-    def take(self, keys: Keys, costs: Costs, terms: Terms) -> Any: ...
-    def peek(self, keys: Keys, costs: Costs, terms: Terms) -> Awaitable[Decision]: ...
-    def judge(self, keys: Keys, costs: Costs, terms: Terms) -> Awaitable[Decision]: ...
-    def undo(self, keys: Keys, costs: Costs, decision: Decision) -> None: ...
-    def abandon(self, pending: object, keys: Keys, costs: Costs) -> None: ...
+    def take(self, call: Call) -> Awaitable[Answer]: ...
+    def peek(self, call: Call) -> Awaitable[Answer]: ...
+    def judge(self, call: Call) -> Awaitable[Answer]: ...
+    def undo(self, call: Call, answer: Answer) -> None: ...
+    async def wait_for(self, call: Call, reply: Awaitable[Answer]) -> Answer: ...
 
 
 class Piece(NamedTuple):
-    plan: ShardPlan
+    counts: ShardCounts
     indexes: tuple[int, ...]  # of its limits, among the call's
 
 
 class _Part:
-    """The part of a call that falls in one shard, with the latest decision on it."""
+    """The part of a call that falls in one shard, with the latest answer to it."""
 
-    decision: Decision
+    answer: Answer
 
-    def __init__(self, piece: Piece, keys: Keys, costs: Costs, terms: Terms) -> None:
-        self.plan, self.indexes = piece
-        self.keys, self.costs, self.terms = self._own(keys), self._own(costs), terms
-        if terms is not NO_WAIT:
+    def __init__(self, piece: Piece, whole: Call) -> None:
+        self.counts, self.indexes = piece
+        if (terms := whole.terms) is not NO_WAIT:
             places, ahead = self._own(terms.places), self._own(terms.ahead)
-            self.terms = terms._replace(horizon=0, book_on=None, places=places, ahead=ahead)
+            terms = terms._replace(horizon=0, book_on=None, places=places, ahead=ahead)
+        self.call = Call(self._own(whole.keys), self._own(whole.costs), terms)
         self.has_written = False
 
-    def peek(self) -> Awaitable[Decision]:
-        return self.plan.peek(self.keys, self.costs, self.terms)
+    def peek(self) -> Awaitable[Answer]:
+        return self.counts.peek(self.call)
 
-    async def write(self, pending: Awaitable[Decision]) -> Decision:
-        try:
-            self.decision, self.has_written = await pending, True
-        except asyncio.CancelledError:
-            self.plan.abandon(pending, self.keys, self.costs)
-            raise
-        return self.decision
+    async def write(self, reply: Awaitable[Answer]) -> Answer:
+        self.answer, self.has_written = await self.counts.wait_for(self.call, reply), True
+        return self.answer
 
     def undo(self) -> None:
         if self.has_written:
             self.has_written = False
-            self.plan.undo(self.keys, self.costs, self.decision)
+            self.counts.undo(self.call, self.answer)
 
     @property
     def turn(self) -> Turn:
-        return turn_of(self.decision) or Turn([None] * len(self.indexes))
+        return self.answer.turn or Turn([None] * len(self.indexes))
 
     def waits(self) -> tuple[int, int]:
         """Of a call's parts, that with the greatest holds it up."""
-        return self.turn.delay, longest_wait(self.decision)
+        return self.turn.delay, self.answer.wait
 
     def chance(self) -> float:
         """How many such calls would fit."""
-        pairs = zip(statuses_of(self.decision), self.costs, strict=True)
+        pairs = zip(self.answer.statuses, self.call.costs, strict=True)
         return min(status.remaining / cost if cost else inf for status, cost in pairs)
 
     def _own(self, values: Sequence[T]) -> tuple[T, ...]:
         return tuple([values[index] for index in self.indexes]) if values else ()
 
 
-def take(pieces: list[Piece], keys: Keys, costs: Costs, terms: Terms) -> Awaitable[Decision]:
-    parts = [_Part(piece, keys, costs, terms) for piece in pieces]
-    return _take(parts, _send_all(part.peek for part in parts), terms)
+def take(pieces: list[Piece], call: Call) -> Awaitable[Answer]:
+    parts = [_Part(piece, call) for piece in pieces]
+    return _take(parts, _send_all(part.peek for part in parts), call.terms)
 
 
-def peek(pieces: list[Piece], keys: Keys, costs: Costs, terms: Terms) -> Awaitable[Decision]:
-    parts = [_Part(piece, keys, costs, terms) for piece in pieces]
-    return _peek(parts, _send_all(part.peek for part in parts), terms)
+def peek(pieces: list[Piece], call: Call) -> Awaitable[Answer]:
+    parts = [_Part(piece, call) for piece in pieces]
+    return _peek(parts, _send_all(part.peek for part in parts), call.terms)
 
 
 def adjust(
-    send: Callable[[Sequence[Change]], Awaitable[Receipts]],
+    send: Callable[[Sequence[Change[Result]]], Awaitable[list[Result]]],
     groups: Sequence[Sequence[int]],
-    changes: Sequence[Change],
-) -> Coroutine[Any, Any, Receipts]:
+    changes: Sequence[Change[Result]],
+) -> Awaitable[list[Result]]:
     """Make the changes, which by index fall in these groups."""
     sent = _send_all(partial(send, [changes[index] for index in group]) for group in groups)
 
-    async def receipts() -> Receipts:
-        by_index: dict[int, Any] = {}
+    async def in_order() -> list[Result]:
+        by_index: dict[int, Result] = {}
         for group, own in zip(groups, await _results(sent), strict=True):
             by_index.update(zip(group, own, strict=True))
         return [by_index[index] for index in range(len(changes))]
 
-    return receipts()
+    return in_order()
 
 
-async def _peek(parts: list[_Part], peeks: Awaitable[list[Any]], terms: Terms) -> Decision:
+async def _peek(parts: list[_Part], peeks: Awaitable[list[Any]], terms: Terms) -> Answer:
     try:
-        decisions = await _results(peeks)
+        answers = await _results(peeks)
     except BackendUnavailable as outage:
         outage._may_have_run = False  # Nothing has been written, so a waiter can ask again.
         raise
-    for part, decision in zip(parts, decisions, strict=True):
-        part.decision = decision
+    for part, answer in zip(parts, answers, strict=True):
+        part.answer = answer
     return _joined(parts, max(parts, key=_Part.waits), terms)
 
 
-async def _take(parts: list[_Part], peeks: Awaitable[list[Any]], terms: Terms) -> Decision:
+async def _take(parts: list[_Part], peeks: Awaitable[list[Any]], terms: Terms) -> Answer:
     seen = await _peek(parts, peeks, terms)
     binding = max(parts, key=_Part.waits)
     try:
-        if seen:
+        if seen.allowed:
             for binding in sorted(parts, key=_Part.chance):
-                if not await binding.write(binding.plan.take(*_call(binding))):
+                if not (await binding.write(binding.counts.take(binding.call))).allowed:
                     for part in parts:
                         if part is not binding:
                             part.undo()
                     break
-        elif terms.waits and longest_wait(seen) <= terms.max_wait:
+        elif terms.waits and seen.wait <= terms.max_wait:
             await _claim(parts, binding)
     except BaseException as error:
+        # A waiter that rides out an outage keeps the claim that it came with.
+        keeps_claim = isinstance(error, BackendUnavailable) and terms.claim
         for part in parts:
-            # A waiter that rides out an outage keeps the claim that it came with.
-            is_kept = isinstance(error, BackendUnavailable) and terms.claim and not part.decision
-            if not is_kept:
+            if part.answer.allowed or not keeps_claim:
                 part.undo()
         raise
     return _joined(parts, binding, terms)
@@ -158,20 +145,17 @@ async def _take(parts: list[_Part], peeks: Awaitable[list[Any]], terms: Terms) -
 async def _claim(parts: list[_Part], binding: _Part) -> None:
     delays = {part: part.turn.delay for part in parts}
 
-    async def refuse(part: _Part, **more: Any) -> None:
+    async def refuse(part: _Part, terms: Terms) -> None:
         elsewhere = max(1, *(delay for other, delay in delays.items() if other is not part))
-        terms = part.terms._replace(elsewhere=elsewhere, **more)
-        await part.write(part.plan.judge(part.keys, part.costs, terms))
+        call = part.call.with_terms(terms._replace(elsewhere=elsewhere))
+        await part.write(part.counts.judge(call))
 
-    await refuse(binding)
+    await refuse(binding, binding.call.terms)
     turn = binding.turn
     for part in parts if turn.claim else ():
-        if part is not binding and any(place and place.claimed for place in part.terms.places):
-            await refuse(part, claim=turn.claim, rank=turn.rank)
-
-
-def _call(part: _Part) -> tuple[Keys, Costs, Terms]:
-    return part.keys, part.costs, part.terms
+        terms = part.call.terms
+        if part is not binding and any(place and place.claimed for place in terms.places):
+            await refuse(part, terms._replace(claim=turn.claim, rank=turn.rank))
 
 
 def _send_all(sends: Iterable[Callable[[], Awaitable[Any]]]) -> Awaitable[list[Any]]:
@@ -199,30 +183,36 @@ async def _results(sent: Awaitable[list[Any]]) -> list[Any]:
     return results
 
 
-def _joined(parts: list[_Part], binding: _Part, terms: Terms) -> Decision:
-    """The decision on the whole call, from those on its parts."""
-    flags = reduce(or_, (flags_of(part.decision) for part in parts))
+def _joined(parts: list[_Part], binding: _Part, terms: Terms) -> Answer:
+    """The answer to the whole call, from those to its parts."""
+    allowed = all(part.answer.allowed for part in parts)
     statuses: dict[int, Status] = {}
+    receipts: dict[int, Receipt | None] = {}
     tags: dict[int, tuple[float, float] | None] = {}
     for part in parts:
         own_tags = part.turn.tags
-        if flags and part is not binding and (part.decision or not part.has_written):
+        if not allowed and part is not binding and (part.answer.allowed or not part.has_written):
             # The waiter has here only the claims that it came with.
-            places = part.terms.places or [None] * len(part.indexes)
+            places = part.call.terms.places or [None] * len(part.indexes)
             own_tags = [
                 (place.tag or 0.0, place.virtual_time) if place and place.claimed else None
                 for place in places
             ]
-        for index, status, tag in zip(
-            part.indexes, statuses_of(part.decision), own_tags, strict=True
-        ):
-            if flags and status.receipt is not None:  # its charge has been given back
-                cost = part.costs[part.indexes.index(index)]
-                status = replace(status, remaining=status.remaining + cost, receipt=None)
-            statuses[index], tags[index] = status, tag
+        for own, status in enumerate(part.answer.statuses):
+            index, receipt = part.indexes[own], part.answer.receipt(own)
+            if not allowed and receipt is not None:  # Its charge has been given back.
+                remaining = status.remaining + part.call.costs[own]
+                status, receipt = replace(status, remaining=remaining), None
+            statuses[index], receipts[index], tags[index] = status, receipt, own_tags[own]
     turn, order = None, range(len(statuses))
-    if terms.waits and (flags or any(tags.values())):
+    if terms.waits and (not allowed or any(tags.values())):
         turn = binding.turn._replace(
             tags=[tags[index] for index in order], binding=binding.indexes[binding.turn.binding]
         )
-    return decide(flags, [statuses[index] for index in order], tuple, turn)
+    return Verdict(
+        statuses=[statuses[index] for index in order],
+        allowed=allowed,
+        blocked=any(part.answer.blocked for part in parts),
+        turn=turn,
+        receipts=[receipts[index] for index in order],
+    )

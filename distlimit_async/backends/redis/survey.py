@@ -17,8 +17,8 @@ from typing import Any
 from redis.asyncio.connection import AbstractConnection
 from redis.exceptions import ConnectionError, ResponseError
 
-from distlimit_async._core.errors import BackendMisconfigured
 from distlimit_async.backends.redis.transport.failures import code_of, says_not_run
+from distlimit_async.errors import BackendMisconfigured
 
 _MARKS = 24
 _WRITE = "return redis.call('SET', KEYS[1], '', 'PX', '10000')"

@@ -1,22 +1,23 @@
 """What the SQL backends have in common: all but the database."""
 
 from asyncio import Future
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from distlimit_async._core.changes import Change, Changes, Read, Result, only_withdraw
 from distlimit_async._core.clock import ManualClock, as_clock
-from distlimit_async._core.decision import Decision
-from distlimit_async._core.errors import BackendMisconfigured, BackendUnavailable
-from distlimit_async._core.messages import Change, Costs, Keys, Limit, Terms
-from distlimit_async.backends.base import Backend, Plan, Receipts, checked_timeout, only_withdraw
+from distlimit_async.backends.base import Backend, checked_timeout
 from distlimit_async.backends.breaker import Breaker
+from distlimit_async.backends.counts import Counts
 from distlimit_async.backends.per_loop import PerLoop
-from distlimit_async.backends.sql.batch import Call, Program
+from distlimit_async.backends.sql.batch import Program, SQLRequest
 from distlimit_async.backends.sql.batcher import Batcher, Shared
 from distlimit_async.backends.sql.database import Database
 from distlimit_async.backends.sql.workspace import Workspace
+from distlimit_async.calls import Answer, Call, Keys, Limit
+from distlimit_async.errors import BackendMisconfigured, BackendUnavailable
 from distlimit_async.units import Duration
 
 UsersClock = ManualClock | Callable[[], float] | None
@@ -41,53 +42,48 @@ class SQLBackend(Backend):
         self._refuse_to_pickle_a_manual_clock()
         return partial(type(self), **self._options), (self._address,)
 
-    def prepare(self, limits: Sequence[Limit]) -> "SQLPlan":
-        return SQLPlan(limits, self._shared, self._batchers)
+    def prepare(self, limits: Sequence[Limit]) -> "SQLCounts":
+        return SQLCounts(limits, self._shared, self._batchers)
 
     async def _disconnect(self) -> None:
         await self._batchers.aclose()
         await self._shared.database.aclose()
 
 
-class SQLPlan(Plan):
-    """Each verb gives a call to the running loop's batcher."""
+class SQLCounts(Counts):
+    """Each verb gives a request to the running loop's batcher."""
 
     def __init__(self, limits: Sequence[Limit], shared: Shared, batchers: PerLoop[Batcher]) -> None:
         self.limits = limits
         self._program = Program(limits, shared.workspace)
         self._shared, self._batchers = shared, batchers
 
-    def take(self, keys: Keys, costs: Costs, terms: Terms) -> Future[Decision]:
+    def take(self, call: Call) -> Future[Answer]:
+        return self._submit(call, writes=True)
+
+    def peek(self, call: Call) -> Future[Answer]:
+        return self._submit(call, writes=False)
+
+    def adjust(self, changes: Sequence[Change[Result]]) -> Future[list[Result]]:
         batcher = self._batchers.current()
-        future: Future[Decision] = Future(loop=batcher.loop)
-        batcher.submit(Call(future, self._program, keys, costs, terms))
+        future: Future[list[Result]] = Future(loop=batcher.loop)
+        batcher.submit(SQLRequest.adjusting(future, self._program, changes))
         return future
 
-    def peek(self, keys: Keys, costs: Costs, terms: Terms) -> Future[Decision]:
-        batcher = self._batchers.current()
-        future: Future[Decision] = Future(loop=batcher.loop)
-        batcher.submit(Call(future, self._program, keys, costs, terms, writes=False))
-        return future
-
-    def adjust(self, changes: Sequence[Change]) -> Receipts | Awaitable[Receipts]:
-        if not changes:
-            return []
-        batcher = self._batchers.current()
-        future: Future[Receipts] = Future(loop=batcher.loop)
-        batcher.submit(Call(future, self._program, changes=changes))
-        return future
-
-    def post(self, changes: Sequence[Change]) -> None:
-        if only_withdraw(changes) and not self._batchers.if_open():
-            return
-        if changes:
+    def post(self, changes: Changes) -> None:
+        if self._batchers.if_open() or not only_withdraw(changes):
             with suppress(BackendMisconfigured, BackendUnavailable):  # no loop, or an open circuit
-                self._batchers.current().submit(Call(None, self._program, changes=changes))
+                self.adjust(changes).cancel()
 
     def is_down(self, keys: Keys) -> bool:
         if not self._shared.breaker.is_open(self._shared.database.name):
             return False
-        probe = Call(None, self._program, keys, (0,) * len(keys), writes=False)
         with suppress(BackendUnavailable):  # It is too soon for another probe.
-            self._batchers.current().submit(probe)
+            self.adjust([Read(0, keys[0])]).cancel()
         return True
+
+    def _submit(self, call: Call, writes: bool) -> Future[Answer]:
+        batcher = self._batchers.current()
+        future: Future[Answer] = Future(loop=batcher.loop)
+        batcher.submit(SQLRequest(future, self._program, call, writes))
+        return future

@@ -1,29 +1,32 @@
-"""One transaction's work, with no I/O: which rows its calls need, and what they make of them."""
+"""One transaction's work, with no I/O: which rows its requests need, and what they make of them."""
 
 import json
 from asyncio import Future
-from collections import defaultdict
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, Self
 
+from distlimit_async._core.changes import Block, Changes, Read, Reset, SettleTicket, Unblock
 from distlimit_async._core.clock import Clock
-from distlimit_async._core.errors import BackendMisconfigured
-from distlimit_async._core.messages import NO_WAIT, Change, Costs, Keys, Limit, StoredKey, Terms
-from distlimit_async._core.rules import Rules
-from distlimit_async.backends.sql.pages import PageNeeded
+from distlimit_async._core.rules.admit import Rules
+from distlimit_async.backends.request import Request
+from distlimit_async.backends.sql.pages import PageNeeded, is_page
 from distlimit_async.backends.sql.schema import Row, id_part
 from distlimit_async.backends.sql.workspace import Table, Workspace
+from distlimit_async.calls import Call, Limit, StoredKey
+from distlimit_async.errors import BackendMisconfigured
+
+RowKey = tuple[Table, Hashable]  # how the rules find a row
 
 
 class LimitTables:
-    """The tables that a call on one limit can touch."""
+    """The tables that a request on one limit can touch."""
 
     def __init__(self, limit: Limit, workspace: Workspace) -> None:
+        self.counts = workspace.counts(limit)
+        self.key_blocks = workspace.blocks(limit.namespace, None)
+        self.blocks = workspace.blocks(limit.namespace, limit.name if limit.named else None)
         self.shares, self.tickets = workspace.shares(limit), workspace.tickets(limit)
-        self.by_key = [workspace.counts(limit), workspace.blocks(limit.namespace, None)]
-        if limit.named:
-            self.by_key.append(workspace.blocks(limit.namespace, limit.name))
+        self.for_a_call = {self.counts, self.key_blocks, self.blocks}
 
 
 class Program:
@@ -34,17 +37,47 @@ class Program:
         self.tables = [LimitTables(limit, workspace) for limit in limits]
 
 
-@dataclass(slots=True)
-class Call:
-    """An adjustment if it has changes. Otherwise it is a take, or without `writes` a peek."""
+class SQLRequest(Request):
+    def __init__(self, future: Future[Any], program: Program, call: Call, writes: bool) -> None:
+        self.future, self.program, self.call, self.writes = future, program, call, writes
 
-    future: Future[Any] | None  # None if nobody waits for it
-    program: Program
-    keys: Keys = ()
-    costs: Costs = ()
-    terms: Terms = NO_WAIT
-    writes: bool = True
-    changes: Sequence[Change] = ()
+    @classmethod
+    def adjusting(cls, future: Future[Any], program: Program, changes: Changes) -> Self:
+        request = cls(future, program, Call(tuple(each.key for each in changes), ()), writes=True)
+        request.changes = changes
+        return request
+
+    @property
+    def clears_damage(self) -> bool:
+        return bool(self.changes) and isinstance(self.changes[0], Reset | Unblock)
+
+    def run(self, now: int) -> object:
+        if self.changes:
+            return self.program.rules.adjust(self.changes, now)
+        if self.writes:
+            return self.program.rules.take(self.call, now)
+        return self.program.rules.judge(self.call, now, write=False)
+
+    def rows(self) -> Iterator[RowKey]:
+        """Those that it may read or write."""
+        terms = self.call.terms
+        if not self.changes:
+            for tables, key in zip(self.program.tables, self.call.keys, strict=True):
+                for table in tables.for_a_call:
+                    yield table, key
+                if terms.tenant is not None:
+                    yield tables.shares, (key, terms.priority, terms.tenant)
+        for change in self.changes:
+            tables, key = self.program.tables[change.index], change.key
+            if not isinstance(change, Block):
+                yield tables.counts, key
+            match change:
+                case Block() | Unblock():
+                    yield tables.key_blocks if change.whole_key else tables.blocks, key
+                case Read():
+                    yield from ((tables.key_blocks, key), (tables.blocks, key))
+                case SettleTicket():
+                    yield tables.tickets, (key, change.ticket_id)
 
 
 class Batch:
@@ -53,45 +86,46 @@ class Batch:
     It then writes `rows` and commits. Only after that do `results` and `woken` count.
     """
 
-    def __init__(self, calls: list[Call], workspace: Workspace, clock: Clock | None) -> None:
+    def __init__(
+        self, requests: list[SQLRequest], workspace: Workspace, clock: Clock | None
+    ) -> None:
         """With no `clock`, the time is the database's."""
-        self.calls, self._workspace, self._clock = calls, workspace, clock
-        self._places: dict[str, tuple[Table, Hashable]] = {}  # of the rows, by id
-        self._find_rows()
+        self.requests, self._workspace, self._clock = requests, workspace, clock
+        wanted: set[RowKey] = set()
+        for request in requests:
+            wanted.update(request.rows())
+        self._row_keys = {_row_id(table, key): (table, key) for table, key in wanted}  # by id
+        self._tables = {table for table, _ in wanted}
         self.is_in_doubt = False  # A commit that writes has been asked for.
         self.restart()
 
     @property
     def may_claim(self) -> bool:
-        return any(call.terms.waits for call in self.calls)
+        return any(request.call.terms.waits for request in self.requests)
 
     def restart(self) -> None:
         """Forget what was loaded, for another attempt in a new transaction."""
-        self.missing = list(self._places)
+        self.missing = list(self._row_keys)
         self.now = 0
         self.rows: list[Row] = []
-        self.results: list[Any] = []  # for each call, its answer or its exception
+        self.results: list[object] = []  # for each request, its result or its exception
         self.woken: list[int] = []
-        self._loaded: dict[str, Any] = {}
+        self._loaded: dict[str, str] = {}  # each row's text, by its id
         self._asked_for: dict[str, str] = {}  # pages' ids, and their counts'
 
     def run(self, found: str | None, database_now: int = 0) -> None:
-        """Decide every call. `found` is the members of a JSON object, from id to value."""
+        """Run every request. `found` is a JSON object, from each row's id to its text."""
         if not self.now:
             self.now = self._clock.now() if self._clock else database_now
-        loaded = self._loaded
+        self._loaded.update(json.loads(found or "{}"))
+        for page_id, count_id in self._asked_for.items():
+            if page_id not in self._loaded:  # It was deleted, which leaves the count meaningless.
+                self._loaded.pop(count_id, None)
+            elif not is_page(self._loaded[page_id]):
+                self._loaded[count_id] = ""  # which makes the count a damaged one
+        self._asked_for = {}
         try:
-            if found:
-                loaded.update(json.loads(f"{{{found}}}"))
-            for page_id, count_id in self._asked_for.items():
-                if page_id not in loaded:  # It was deleted, which leaves the count meaningless.
-                    loaded.pop(count_id, None)
-            self._asked_for = {}
             self._run()
-        except (ValueError, TypeError, LookupError) as error:
-            raise BackendMisconfigured(
-                f"a row is damaged, or a strategy's state is not plain data: {error!r}"
-            ) from error
         finally:
             for table in self._tables:
                 table.states.clear()
@@ -99,68 +133,54 @@ class Batch:
         self.missing = list(self._asked_for)
 
     def _run(self) -> None:
-        workspace, loaded, now = self._workspace, self._loaded, self.now
-        workspace.begin()
+        self._workspace.begin()
         before = {}
-        for row_id in loaded:
-            if place := self._places.get(row_id):
-                table, key = place
-                table.fill(key, row_id, loaded)
-                before[row_id] = table.states[key], table.queues.get(key)
+        damaged: set[RowKey] = set()
+        for row_id in self._loaded.keys() & self._row_keys.keys():
+            table, key = self._row_keys[row_id]
+            if not table.fill(key, row_id, self._loaded):
+                damaged.add((table, key))
+            before[row_id] = table.states[key], table.queues.get(key)
 
-        self.results = [self._decide(call, now) for call in self.calls]
-        self.woken, self.rows = workspace.woken, []
+        self.results = [self._result_of(request, damaged) for request in self.requests]
+        self.woken, self.rows = self._workspace.woken, []
         if self._asked_for:
             return
 
         # The rules replace a state or a queue, and never change the stored one in place.
-        for row_id, (table, key) in self._places.items():
-            if (state := table.states.get(key)) is not None:
-                queue, (old_state, old_queue) = table.queues.get(key), before.get(row_id, _NOTHING)
-                if state is not old_state or queue is not old_queue:
-                    try:
-                        self.rows += table.rows(row_id, state, queue, now)
-                    except PageNeeded as need:
-                        self._asked_for[need.page_id] = need.count_id
+        for row_id, (table, key) in self._row_keys.items():
+            state, queue = table.states.get(key), table.queues.get(key)
+            old_state, old_queue = before.get(row_id, (None, None))
+            if state is not None and (state is not old_state or queue is not old_queue):
+                try:
+                    self.rows += table.rows(row_id, state, queue, self.now)
+                except PageNeeded as need:
+                    self._asked_for[need.page_id] = need.count_id
+                except (ValueError, TypeError) as error:
+                    message = f"a strategy's state is not plain data: {error!r}"
+                    raise BackendMisconfigured(message) from error
 
-    def _decide(self, call: Call, now: int) -> Any:
-        rules = call.program.rules
+    def _result_of(self, request: SQLRequest, damaged: set[RowKey]) -> object:
+        """A damaged row, or a user's strategy, fails only the requests that it concerns."""
+        for table, key in request.rows() if damaged and not request.clears_damage else ():
+            if (table, key) in damaged and table.states[key] is table.empty:  # not reset since
+                return BackendMisconfigured(
+                    f"the row with the id {_row_id(table, key)!r} is damaged; delete it, or call "
+                    "reset for a count and unblock for a block"
+                )
         try:
-            if call.changes:
-                return rules.adjust(call.changes, now)
-            if call.writes:
-                return rules.take(call.keys, call.costs, call.terms, now)
-            return rules.judge(call.keys, call.costs, call.terms, now, write=False)
+            return request.run(self.now)
         except PageNeeded as need:
-            # The later calls still run, so that one more load serves them all.
+            # The later requests still run, so that one more load serves them all.
             self._asked_for[need.page_id] = need.count_id
             return None
-        except Exception as error:  # A user's strategy fails only its own call.
+        except Exception as error:
             return error
 
-    def _find_rows(self) -> None:
-        keys_of: defaultdict[LimitTables, set[StoredKey]] = defaultdict(set)
-        for call in self.calls:
-            limits, terms = call.program.tables, call.terms
-            for index, key in enumerate(call.keys):
-                keys_of[limits[index]].add(key)
-                if terms.tenant is not None:
-                    self._add_row(limits[index].shares, key, terms.priority, terms.tenant)
-            for change in call.changes:
-                keys_of[limits[change.index]].add(change.key)
-                if change.verb == "total":
-                    self._add_row(limits[change.index].tickets, change.key, change.receipt.id)
-        self._tables = {table for table, _ in self._places.values()}
-        for limit, keys in keys_of.items():
-            self._tables.update(limit.by_key)
-            for key in keys:
-                text = id_part(key)
-                for table in limit.by_key:
-                    self._places[f"{table.head}{text}{table.tail}"] = table, key
 
-    def _add_row(self, table: Table, key: StoredKey, *more: StoredKey | int) -> None:
-        rest = "|".join(str(each) if isinstance(each, int) else id_part(each) for each in more)
-        self._places[f"{table.head}{id_part(key)}{table.tail}|{rest}"] = table, (key, *more)
-
-
-_NOTHING = None, None
+def _row_id(table: Table, key: Any) -> str:
+    if not isinstance(key, tuple):
+        return f"{table.head}{id_part(key)}{table.tail}"
+    parts: list[StoredKey | int] = list(key[1:])
+    rest = "|".join(str(each) if isinstance(each, int) else id_part(each) for each in parts)
+    return f"{_row_id(table, key[0])}|{rest}"

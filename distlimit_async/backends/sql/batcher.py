@@ -4,7 +4,6 @@
 2. One batch runs at a time, so calls run in the order they were made. Two would only wait for each
    other's locks.
 3. A batch that may have been committed is never run again.
-4. A take whose caller has gone is dropped if it has not left, and otherwise undone.
 """
 
 import asyncio
@@ -13,18 +12,17 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from distlimit_async._core.clock import Clock
-from distlimit_async._core.errors import BackendUnavailable, LimiterError, own_copy
-from distlimit_async.backends.base import undoing
 from distlimit_async.backends.breaker import Breaker
-from distlimit_async.backends.sql.batch import Batch, Call
+from distlimit_async.backends.sql.batch import Batch, SQLRequest
 from distlimit_async.backends.sql.database import Database
 from distlimit_async.backends.sql.workspace import Workspace
+from distlimit_async.errors import BackendUnavailable, LimiterError
 
 _LARGEST_BATCH = 128  # A larger one saves little, and keeps the locks from other processes.
 
 
 class Shared(NamedTuple):
-    """What all the batchers and plans of one backend have in common."""
+    """What all the batchers and counts of one backend have in common."""
 
     database: Database
     workspace: Workspace
@@ -40,7 +38,7 @@ class Batcher:
         self.loop = asyncio.get_running_loop()
         self._shared, self._down = shared, shared.breaker.down
         self._context = contextvars.Context()  # A batch serves no one caller's request or trace.
-        self._queue: list[Call] = []
+        self._queue: list[SQLRequest] = []
         self._batch: Batch | None = None
         self._is_busy = False  # A batch is running, or a flush is due.
         self._idle = asyncio.Event()
@@ -49,10 +47,10 @@ class Batcher:
     def is_idle(self) -> bool:
         return not self._is_busy
 
-    def submit(self, call: Call) -> None:
+    def submit(self, request: SQLRequest) -> None:
         if self._down:
             self._shared.breaker.admit(self._shared.database.name)
-        self._queue.append(call)
+        self._queue.append(request)
         if not self._is_busy:
             self._is_busy = True
             self.loop.call_soon(self._flush, context=self._context)
@@ -64,12 +62,12 @@ class Batcher:
             await self._idle.wait()
 
     def _flush(self) -> None:
-        calls: list[Call] = []
-        while self._queue and not calls:
-            calls = [call for call in self._queue[:_LARGEST_BATCH] if _is_wanted(call)]
+        requests: list[SQLRequest] = []
+        while self._queue and not requests:
+            requests = [each for each in self._queue[:_LARGEST_BATCH] if each.is_wanted]
             del self._queue[:_LARGEST_BATCH]
-        if calls:
-            self._batch = Batch(calls, self._shared.workspace, self._shared.clock)
+        if requests:
+            self._batch = Batch(requests, self._shared.workspace, self._shared.clock)
             self._shared.database.run(self._batch, self._finished)
         else:
             self._rest()
@@ -92,17 +90,12 @@ class Batcher:
         self._idle.set()
 
     def _deliver(self, batch: Batch) -> None:
-        for call, result in zip(batch.calls, batch.results, strict=True):
-            future = call.future
-            if future is None:
-                continue
+        for request, result in zip(batch.requests, batch.results, strict=True):
             if isinstance(result, Exception):
-                if not future.done():
-                    future.set_exception(result)
-            elif not future.done():
-                future.set_result(result)
-            elif not call.changes and (changes := undoing(call.keys, call.costs, result)):
-                self._queue.insert(0, Call(None, call.program, changes=changes))
+                request.fail(result)
+            elif undoing := request.succeed(result):
+                (unheeded := self.loop.create_future()).cancel()
+                self._queue.insert(0, SQLRequest.adjusting(unheeded, request.program, undoing))
         if batch.woken:  # This comes after the answers, which tell waiters their claims.
             self.loop.call_soon(self._wake, batch.woken, context=self._context)
         if self._down:
@@ -118,16 +111,12 @@ class Batcher:
         waiting, self._queue = self._queue, []
         is_outage = isinstance(error, BackendUnavailable)
         may_have_run = isinstance(error, BackendUnavailable) and error._may_have_run
-        for calls, has_run in (batch.calls, may_have_run), (waiting, False):
-            for call in calls:
-                if call.future is not None and not call.future.done():
-                    call.future.set_exception(own_copy(error, has_run))
+        for request in batch.requests:
+            request.fail(error, may_have_run)
+        for request in waiting:
+            request.fail(error)
         breaker, name = self._shared.breaker, self._shared.database.name
         if is_outage:
             breaker.failed(name, str(error))
         else:
             breaker.recovered(name)  # or the open circuit would hide the fault
-
-
-def _is_wanted(call: Call) -> bool:
-    return call.future is None or not call.future.done() or bool(call.changes)

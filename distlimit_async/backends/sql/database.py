@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import NamedTuple
 
-from distlimit_async._core.errors import LimiterError
 from distlimit_async.backends.sql.batch import Batch
+from distlimit_async.errors import LimiterError
 from distlimit_async.units import SECOND
 
 Done = Callable[[LimiterError | None], None]

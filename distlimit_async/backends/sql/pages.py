@@ -5,12 +5,17 @@ trimming the front only advances `start`. The last page is kept in the count's o
 full one before it in a row of its own, which is left to expire.
 """
 
+import re
 import struct
 from base64 import b64decode, b64encode
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from distlimit_async.backends.sql.schema import check_numbers
+
 PAGE = 48  # numbers, which is 16 entries
+
+is_page = re.compile(f'"[A-Za-z0-9+/]{{{PAGE * 8 * 4 // 3}}}"').fullmatch  # in base64, as JSON
 
 
 class PageNeeded(Exception):
@@ -25,17 +30,20 @@ class PagedArray:
 
     __slots__ = ("_changed", "_count_id", "_end", "_loaded", "_pages", "_start")
 
-    def __init__(self, count_id: str, loaded: Mapping[str, Any], stored: list[Any] | None) -> None:
+    def __init__(self, count_id: str, loaded: Mapping[str, str], stored: list[Any] | None) -> None:
         """`loaded` has the batch's rows by id. `stored` is from `to_json`, or None if empty."""
         self._count_id, self._loaded = count_id, loaded
         self._start = self._end = 0
         self._pages: dict[int, list[int]] = {}
         self._changed: set[int] = set()
-        if stored:
-            self._start, self._end, last_page = stored
-            if last_page:
-                self._pages[self._last_page()] = _unpacked(last_page)
-                self._changed.add(self._last_page())  # It has no row of its own yet.
+        if stored is None:
+            return
+        self._start, self._end, last_page = stored
+        check_numbers([self._start, self._end - self._start])
+        if self:
+            number = self._last_page()
+            self._pages[number] = _unpacked(last_page, self._end - number * PAGE)
+            self._changed.add(number)  # It has no row of its own yet.
 
     def __len__(self) -> int:
         return self._end - self._start
@@ -76,7 +84,7 @@ class PagedArray:
         """The id and the text of each page that needs its own row written."""
         for number in self._changed:
             if self._start // PAGE <= number < self._last_page():
-                yield self._page_id(number), _packed(self._pages[number])
+                yield self._page_id(number), f'"{_packed(self._pages[number])}"'
 
     def _last_page(self) -> int:
         return (self._end - 1) // PAGE
@@ -89,7 +97,7 @@ class PagedArray:
             return page
         if (text := self._loaded.get(page_id := self._page_id(number))) is None:
             raise PageNeeded(self._count_id, page_id)
-        page = self._pages[number] = _unpacked(text)
+        page = self._pages[number] = _unpacked(text.strip('"'), PAGE)
         return page
 
 
@@ -97,6 +105,7 @@ def _packed(numbers: list[int]) -> str:
     return b64encode(struct.pack(f"<{len(numbers)}q", *numbers)).decode()
 
 
-def _unpacked(text: str) -> list[int]:
-    data = b64decode(text)
-    return list(struct.unpack(f"<{len(data) // 8}q", data))
+def _unpacked(text: str, size: int) -> list[int]:
+    if len(data := b64decode(text)) != 8 * size:
+        raise ValueError("the page has the wrong size")
+    return list(struct.unpack(f"<{size}q", data))

@@ -1,6 +1,6 @@
 """Runs batches on PostgreSQL.
 
-1. Transactions run on the background loop. On the caller's, one that is blocked in mid-transaction
+1. Transactions run on the background loop. On the caller's, one that stalls in mid-transaction
    would keep its locks from the whole fleet, and from the renewal of its own leases.
 2. A key is locked, not its rows, so a row that does not exist yet is locked too. The locks are
    advisory and are taken in order, and no row is written without its lock, so nothing deadlocks.
@@ -17,7 +17,6 @@ from weakref import finalize
 
 import asyncpg
 
-from distlimit_async._core.errors import BackendMisconfigured, BackendUnavailable, LimiterError
 from distlimit_async._core.forks import restart_after_fork
 from distlimit_async.backends.background import background
 from distlimit_async.backends.sql import schema
@@ -25,6 +24,7 @@ from distlimit_async.backends.sql.batch import Batch
 from distlimit_async.backends.sql.database import Database, Done, Sweeper
 from distlimit_async.backends.sql.postgres_failures import translated
 from distlimit_async.backends.sql.postgres_sql import Statements, lock_of
+from distlimit_async.errors import BackendMisconfigured, BackendUnavailable, LimiterError
 
 _LONGEST_CONNECT = 10.0  # seconds; an attempt outlives the calls that gave up on it
 
@@ -104,15 +104,16 @@ class Postgres(Database):
         finalize(self, _drop_soon, self._sessions).atexit = False
 
     def run(self, batch: Batch, done: Done) -> None:
+        then = partial(_call_on, asyncio.get_running_loop(), done)
         try:
-            background.post(self._run, batch, partial(_call_on, asyncio.get_running_loop(), done))
+            background.post(partial(self._run, batch, then))
         except RuntimeError as error:  # The background thread could not be started.
             done(self._translated(error))
 
     async def aclose(self) -> None:
         if self._sessions:
             loop, closed = asyncio.get_running_loop(), asyncio.Event()
-            background.post(self._close, partial(_call_on, loop, closed.set))
+            background.post(partial(self._close, partial(_call_on, loop, closed.set)))
             await closed.wait()
 
     async def _close(self, then: Callable[[], None]) -> None:
@@ -238,4 +239,4 @@ def _drop(sessions: list[asyncio.Task[Session]]) -> None:
 def _drop_soon(sessions: list[asyncio.Task[Session]]) -> None:
     """The backend was dropped without being closed."""
     if sessions:
-        background.post(_drop, sessions)
+        background.call(partial(_drop, sessions))

@@ -4,8 +4,8 @@ import ssl
 from os import R_OK, access
 from os.path import isfile
 
-from distlimit_async._core.errors import BackendMisconfigured, BackendUnavailable, LimiterError
 from distlimit_async.backends.sql.postgres_url import options_of
+from distlimit_async.errors import BackendMisconfigured, BackendUnavailable, LimiterError
 
 _BAD_OPTION = (
     "remove or correct that option of the URL: asyncpg sends the server, as a setting, each one "

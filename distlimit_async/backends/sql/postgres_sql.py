@@ -61,7 +61,7 @@ class Statements:
         self.read_version = f"SELECT value FROM {table} WHERE id = 'version'"
         self.write_version = f"INSERT INTO {table} (id, value, expires_at) VALUES {VERSION_ROW}"
         self.load = f"""
-            SELECT string_agg('"' || id || '":' || value, ','),
+            SELECT json_object_agg(id, value)::text,
                 (extract(epoch FROM clock_timestamp()) * 1000000)::bigint
             FROM {table} WHERE id = ANY($1::text[])"""
         self.write = f"""

@@ -15,14 +15,14 @@ import hashlib
 import json
 import re
 import string
-from dataclasses import fields
+from collections.abc import Callable, Mapping
 from operator import attrgetter
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from distlimit_async._core.errors import BackendMisconfigured
-from distlimit_async._core.messages import Rank, StoredKey
 from distlimit_async._core.rules.queue import Claim, Placeholder, Queue
+from distlimit_async.calls import Rank, StoredKey
+from distlimit_async.errors import BackendMisconfigured
 
 VERSION = 1
 VERSION_ROW = f"('version', '{VERSION}', {2**63 - 1})"  # as SQL
@@ -31,8 +31,32 @@ _LONGEST_PART = 200  # An id must fit in an index entry, which PostgreSQL limits
 _UNRESERVED = " " + "".join(sorted(set(string.punctuation) - set('|%#"\\')))
 _is_plain = re.compile(f"[0-9A-Za-z{re.escape(_UNRESERVED)}]{{0,{_LONGEST_PART}}}").fullmatch
 
-_claim_fields = attrgetter(*(field.name for field in fields(Claim)))
-_placeholder_fields = attrgetter(*(field.name for field in fields(Placeholder)))
+# A claim and a placeholder are each stored as an array of these fields, of these types.
+_CLAIM: dict[str, Callable[[Any], Any]] = {
+    "id": int,
+    "owner": int,
+    "priority": int,
+    "rank": lambda rank: Rank(since=int(rank[0]), order=float(rank[1])),
+    "tag": float,
+    "weight": float,
+    "backlog": int,
+    "cost": int,
+    "capacity": int,
+    "horizon": int,
+    "ready_at": int,
+    "due_at": int,
+    "yielding": bool,
+    "renewed_at": int,
+    "expires_at": int,
+}
+_PLACEHOLDER: dict[str, Callable[[Any], Any]] = {
+    "owner": int,
+    "priority": int,
+    "tag": float,
+    "weight": float,
+    "backlog": int,
+    "expires_at": int,
+}
 
 to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
@@ -67,18 +91,30 @@ def check_version(stored: str, where: str) -> None:
         )
 
 
+def check_numbers(values: list[Any]) -> None:
+    """Raise a `ValueError` unless all of these are whole numbers that a state may hold."""
+    for value in values:
+        if type(value) is not int or not 0 <= value < 2**53:
+            raise ValueError("a number is out of range")
+
+
 def queue_to_json(queue: Queue) -> dict[str, Any]:
     return {
         "booked": queue.booked,
-        "claims": list(map(_claim_fields, queue.claims)),
-        "placeholders": list(map(_placeholder_fields, queue.placeholders)),
+        "claims": list(map(attrgetter(*_CLAIM), queue.claims)),
+        "placeholders": list(map(attrgetter(*_PLACEHOLDER), queue.placeholders)),
         "virtual_times": list(queue.virtual_times.items()),
     }
 
 
 def queue_from_json(value: dict[str, Any]) -> Queue:
-    claims = [Claim(*each) for each in value["claims"]]
-    for claim in claims:
-        claim.rank = Rank(*claim.rank)
-    placeholders = [Placeholder(*each) for each in value["placeholders"]]
-    return Queue(value["booked"], claims, placeholders, dict(value["virtual_times"]))
+    return Queue(
+        booked=bool(value["booked"]),
+        claims=[Claim(**_fields(_CLAIM, each)) for each in value["claims"]],
+        placeholders=[Placeholder(**_fields(_PLACEHOLDER, each)) for each in value["placeholders"]],
+        virtual_times={int(priority): float(time) for priority, time in value["virtual_times"]},
+    )
+
+
+def _fields(form: Mapping[str, Callable[[Any], Any]], values: list[Any]) -> dict[str, Any]:
+    return {name: read(value) for (name, read), value in zip(form.items(), values, strict=True)}

@@ -1,7 +1,7 @@
 """Runs batches on a SQLite file.
 
 A transaction runs on the caller's event loop from start to end, with no `await`. That takes less
-time than to hand it to a thread, and a loop that is blocked can never be holding the file's lock.
+time than to hand it to a thread, and a loop that is stalled can never be holding the file's lock.
 Nothing that waits is done there: a busy lock is tried again from a timer, and what syncs the disk
 (opening the file, checkpoints, closing) runs in a thread.
 """
@@ -17,11 +17,11 @@ from functools import cache
 from itertools import chain
 from weakref import finalize
 
-from distlimit_async._core.errors import BackendMisconfigured, BackendUnavailable, LimiterError
 from distlimit_async._core.weak_set import WeakSet
 from distlimit_async.backends.sql import schema
 from distlimit_async.backends.sql.batch import Batch
 from distlimit_async.backends.sql.database import Database, Done, Sweeper
+from distlimit_async.errors import BackendMisconfigured, BackendUnavailable, LimiterError
 
 CREATE = (
     """CREATE TABLE distlimit (
@@ -34,7 +34,7 @@ CREATE = (
 
 # Each statement takes one step, whatever the batch. Every step lets go of the interpreter's lock,
 # which a busy thread may then keep for 5 ms while this one holds the file's.
-_LOAD = """SELECT group_concat('"' || stored.id || '":' || stored.value)
+_LOAD = """SELECT CAST(json_group_object(stored.id, CAST(stored.value AS TEXT)) AS BLOB)
 FROM json_each(?) AS wanted CROSS JOIN distlimit AS stored ON stored.id = wanted.value"""
 _SWEEP = """DELETE FROM distlimit
 WHERE id IN (SELECT id FROM distlimit WHERE expires_at < ? ORDER BY expires_at LIMIT ?)"""
@@ -96,7 +96,7 @@ class SQLite(Database):
         started = time.monotonic()
 
         def again() -> None:
-            # Time for which the loop was blocked is not the lock's fault.
+            # Time for which the loop was stalled is not the lock's fault.
             waited = min(time.monotonic() - started, max(self._timeout / 8, pause))
             self._attempt(batch, done, time_left - waited)
 
@@ -149,7 +149,7 @@ class SQLite(Database):
         while batch.missing:
             ids = '["' + '","'.join(batch.missing) + '"]'
             [(found,)] = connection.execute(_LOAD, (ids,))
-            batch.run(found)
+            batch.run(found.decode(errors="replace"))  # A damaged row may hold any bytes.
         if not (rows := batch.rows):
             return
         for start in range(0, len(rows), _MOST_ROWS):

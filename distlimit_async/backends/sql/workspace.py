@@ -1,43 +1,37 @@
 """The tables that the rules run on. They hold one batch's rows, and are empty in between."""
 
+import json
 import secrets
 from collections.abc import Hashable, Iterator, Mapping
-from typing import Any, NoReturn
+from itertools import takewhile
+from typing import Any
 from weakref import WeakValueDictionary
 
-from distlimit_async._core.errors import BackendMisconfigured
 from distlimit_async._core.forks import restart_after_fork
-from distlimit_async._core.messages import Limit
 from distlimit_async._core.rules.queue import Queue
 from distlimit_async._core.rules.transaction import Generations
 from distlimit_async.backends.sql.pages import PagedArray
 from distlimit_async.backends.sql.schema import (
     Row,
+    check_numbers,
     id_part,
     queue_from_json,
     queue_to_json,
     to_json,
 )
-from distlimit_async.strategies import SlidingWindowLog, State
-from distlimit_async.strategies.base import LAPSE, STAMP
+from distlimit_async.calls import Limit
+from distlimit_async.strategies import State, Strategy
+from distlimit_async.strategies.base import LAPSE
+from distlimit_async.strategies.ledger import check_entries
 from distlimit_async.units import MINUTE
 
 _CLAIM_GRACE = MINUTE  # A late waiter still honours claims that expired this long ago.
 
 
-class _Damaged(tuple[str]):
-    """Stands for the state of the row with this id, and fails only the calls that read it."""
-
-    def __iter__(self) -> NoReturn:
-        [row_id] = super().__iter__()
-        raise BackendMisconfigured(f"the row with the id {row_id!r} is damaged; delete it")
-
-    def __getitem__(self, index: object) -> NoReturn:
-        self.__iter__()
-
-
 class Table:
-    """Rows of one sort, and how they turn into the database's and back."""
+    """Rows of one sort, and how they turn into the database's and back. These are blocks."""
+
+    empty: State = (0, 0)
 
     def __init__(self, head: str, tail: str, generations: Generations) -> None:
         self.head, self.tail = head, tail  # of its ids, before and after the key
@@ -45,22 +39,30 @@ class Table:
         self.queues: dict[Hashable, Queue] = {}
         self.generations = generations
 
-    def save(self, key: Hashable, state: State, now: int) -> None:
+    def describe(self, strategy: Strategy) -> None:
+        """Take note of whatever the rows' form depends on."""
+
+    def save(self, key: Hashable, state: State) -> None:
         self.states[key] = state
 
-    def decode(self, row_id: str, value: list[Any], loaded: Mapping[str, Any]) -> State:
-        return tuple(value)
-
-    def fill(self, key: Hashable, row_id: str, loaded: Mapping[str, Any]) -> None:
-        value = loaded[row_id]
+    def fill(self, key: Hashable, row_id: str, loaded: Mapping[str, str]) -> bool:
+        """Read a loaded row. If it is damaged, put an empty state in its place and return False."""
         try:
+            value, queue = json.loads(loaded[row_id]), None
             if type(value) is dict:
-                self.queues[key], value = queue_from_json(value), value["state"]
-            state = self.decode(row_id, value, loaded)
-            is_whole = type(state[STAMP]) is type(state[LAPSE]) is int
-        except (ValueError, TypeError, LookupError):
-            is_whole = False
-        self.states[key] = state if is_whole else _Damaged((row_id,))
+                value, queue = value["state"], queue_from_json(value)
+            self.states[key] = self.decode(row_id, value, loaded)
+        except (ValueError, TypeError, LookupError, OverflowError, RecursionError):
+            self.states[key] = self.empty
+            return False
+        if queue is not None:
+            self.queues[key] = queue
+        return True
+
+    def decode(self, row_id: str, value: list[Any], loaded: Mapping[str, str]) -> State:
+        stamp, lapse = value
+        check_numbers(value)
+        return stamp, lapse
 
     def rows(self, row_id: str, state: State, queue: Queue | None, now: int) -> Iterator[Row]:
         """What to write for a key that has changed."""
@@ -74,14 +76,45 @@ class Table:
         yield Row(row_id, to_json(value), _rounded_up(needed_until, now))
 
 
-class LogTable(Table):
+class ShareTable(Table):
+    def decode(self, row_id: str, value: list[Any], loaded: Mapping[str, str]) -> State:
+        stamp, lapse, tag, virtual_time = value
+        check_numbers([stamp, lapse])
+        return stamp, lapse, float(tag), float(virtual_time)
+
+
+class TicketTable(Table):
+    def describe(self, strategy: Strategy) -> None:
+        self._debit_size = 1 + strategy.state_size
+
+    def decode(self, row_id: str, value: list[Any], loaded: Mapping[str, str]) -> State:
+        check_numbers(value[:2] + value[2 :: self._debit_size])
+        if (len(value) - 2) % self._debit_size:
+            raise ValueError("it is cut short")
+        return tuple(value)
+
+
+class CountTable(Table):
+    def describe(self, strategy: Strategy) -> None:
+        self.empty, self.span = (0, 0, 0, *strategy.blank), strategy.span
+        # A user's strategy may keep other values after its numbers.
+        self._numbers = len(list(takewhile(lambda field: type(field) is int, self.empty)))
+
+    def decode(self, row_id: str, value: list[Any], loaded: Mapping[str, str]) -> State:
+        check_numbers(value[: self._numbers])
+        if len(value) != len(self.empty):
+            raise ValueError("it has the wrong number of fields")
+        return tuple(value)
+
+
+class LogTable(CountTable):
     """Counts whose state ends in an array of older entries."""
 
-    span: int
-
-    def decode(self, row_id: str, value: list[Any], loaded: Mapping[str, Any]) -> State:
-        *fields, older = value
-        return *fields, older and PagedArray(row_id, loaded, older)
+    def decode(self, row_id: str, value: list[Any], loaded: Mapping[str, str]) -> State:
+        *fields, older = super().decode(row_id, value, loaded)
+        state = *fields, None if older is None else PagedArray(row_id, loaded, older)
+        check_entries(state)
+        return state
 
     def rows(self, row_id: str, state: State, queue: Queue | None, now: int) -> Iterator[Row]:
         *fields, older = state
@@ -96,7 +129,7 @@ class LogTable(Table):
         # the count lapses. That is within a period and a segment, which is at most two periods.
         expires_at = state[LAPSE] + 2 * self.span
         for page_id, text in older.changed_pages():
-            yield Row(page_id, f'"{text}"', expires_at)
+            yield Row(page_id, text, expires_at)
 
 
 def _rounded_up(expires_at: int, now: int) -> int:
@@ -121,22 +154,19 @@ class Workspace:
         self.woken = []
 
     def counts(self, limit: Limit) -> Table:
-        strategy = limit.strategy
-        if not isinstance(strategy, SlidingWindowLog):
-            return self._of_limit("count", limit)
-        table = self._of_limit("count", limit, LogTable)
-        assert isinstance(table, LogTable)
-        table.span = strategy.span
-        return table
+        return self._of_limit("count", limit, LogTable if limit.strategy.has_list else CountTable)
 
     def blocks(self, namespace: str, limit_name: str | None) -> Table:
         return self._table(namespace, ("block",) if limit_name is None else ("block", limit_name))
 
     def shares(self, limit: Limit) -> Table:
-        return self._of_limit("share", limit)
+        return self._of_limit("share", limit, ShareTable)
 
     def tickets(self, limit: Limit) -> Table:
-        return self._of_limit("ticket", limit)
+        return self._of_limit("ticket", limit, TicketTable)
+
+    def check_unsettled(self, limit: Limit, key: Hashable, expires_at: int) -> None:
+        """A database drops no record before it expires."""
 
     def new_claim(self) -> int:
         self._last_claim += 1
@@ -145,8 +175,10 @@ class Workspace:
     def wake(self, claim: int) -> None:
         self.woken.append(claim)
 
-    def _of_limit(self, sort: str, limit: Limit, kind: type[Table] = Table) -> Table:
-        return self._table(limit.namespace, (sort, limit.name, limit.strategy.shape), kind)
+    def _of_limit(self, sort: str, limit: Limit, kind: type[Table]) -> Table:
+        table = self._table(limit.namespace, (sort, limit.name, limit.strategy.shape), kind)
+        table.describe(limit.strategy)
+        return table
 
     def _table(self, namespace: str, words: tuple[str, ...], kind: type[Table] = Table) -> Table:
         ends = id_part(namespace) + "|", "|" + "|".join(map(id_part, words))

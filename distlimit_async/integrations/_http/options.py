@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 from uuid import UUID
 
 from distlimit_async import AdaptiveCost
-from distlimit_async._engine.terms import checked_priority, checked_weight, unless_usual
+from distlimit_async._engine.terms import checked_priority, checked_weight
 from distlimit_async.integrations._http.runners import AnyLimiter, Runner
 from distlimit_async.units import Duration, microseconds, whole
 
@@ -49,8 +49,8 @@ class AcquireOptions:
             arguments[name] = await runner.call(function, request)
         key = arguments["key"]
         arguments["key"] = default_key() if key is None else as_key(key)
-        priority, tenant, weight = map(arguments.pop, ("priority", "tenant", "weight"))
-        return arguments | unless_usual(priority, _as_tenant(tenant), weight)
+        arguments["tenant"] = _as_tenant(arguments["tenant"])
+        return arguments
 
 
 def is_function(option: object) -> bool:

@@ -69,13 +69,22 @@ local function change_count(change)
       twin.settle(s, at, change.held, change.receipt, change.held, count.list)
     end
     twin.charge(s, at, amount, count.list)
+  elseif verb == 'top_up' then
+    local _, _, span = amounts_of(count)
+    change.is_brought_along = is_brought_along(span, change.receipt, at, s[GENERATION])
+    if change.is_brought_along and still_counts(change.receipt, s, at) then
+      local used = used_of(count, s, at)
+      twin.settle(s, at, change.held, change.receipt, change.held, count.list)
+      amount = amount + used - used_of(count, s, at)
+    end
+    twin.charge(s, at, amount, count.list)
   elseif verb ~= 'withdraw' then
     twin[verb](s, at, amount, count.list)
   elseif count.queue then
     withdraw(count.queue, amount)
   end
-  if verb == 'charge' or verb == 'renew' then return save(count) end
-  wake_front(count, 0, true)
+  if verb == 'charge' or verb == 'renew' or verb == 'top_up' then return save(count) end
+  if count.queue then wake_front(count, 0, true) end
   save(count)
 end
 
@@ -90,7 +99,13 @@ local function read(change)
   return { count.at, text, till > now and till or 0 }
 end
 
--- A ticket's record is its expiry and then its charges, which account.py describes.
+-- A copy of a debit's receipt in the form that a change has, with the time to its lapse.
+local function as_sent(receipt)
+  local copy = { unpack(receipt) }
+  copy[LAPSE] = receipt[LAPSE] - receipt[STAMP]
+  return copy
+end
+
 local function load_record(change)
   local key, width = change.record_key, 1 + limits[change.index][SIZE]
   local text = get(key)
@@ -108,76 +123,78 @@ local function load_record(change)
   return record
 end
 
--- This has the twin of `Account.begin` in it. `first` is where a charge begins in the record.
-local function total(change)
-  local record, size = load_record(change), limits[change.index][SIZE]
-  if now >= record[1] then return false end
-  local left, refunds, numbers = change.amount, {}, { format('%d', record[1]) }
-  local function keep(held, receipt)
-    insert(numbers, format('%d', held))
-    for i = 1, size do insert(numbers, format('%d', receipt[i])) end
+-- Returns the receipt of the new charge, which is added to the debits.
+local function raise_by(change, debits, cost)
+  local limit, last = limits[change.index], debits[#debits]
+  change.verb, change.amount = 'charge', cost
+  if limit[LIST] and #debits >= FEW_DEBITS and last.receipt[LAPSE] > 0 then
+    change.verb, change.held, change.receipt = 'top_up', last.held, as_sent(last.receipt)
   end
+  local text = change_count(change)
+  local receipt = from_json(text)
+  receipt[LAPSE] = receipt[STAMP] + receipt[LAPSE]
+  if change.is_brought_along then cost = cost + remove(debits).held end
+  insert(debits, { held = cost, receipt = receipt })
+  return text
+end
 
-  for first = 2, #record, 1 + size do
-    local held, receipt = record[first], { unpack(record, first + 1, first + size) }
-    local kept = held > left and receipt[LAPSE] > 0 and left or held
-    if kept > 0 then keep(kept, receipt) end
-    if kept < held then
-      insert(refunds, { amount = held - kept, held = held, receipt = receipt })
+local function total(change)
+  local record, limit = load_record(change), limits[change.index]
+  if now >= record[1] then return false end
+  local left, kept, refunds = change.amount, {}, {}
+  for _, debit in ipairs(debits_from(record, limit[SIZE])) do
+    local held = debit.held
+    if held > left and debit.receipt[LAPSE] > 0 then
+      insert(refunds, { amount = held - left, held = held, receipt = as_sent(debit.receipt) })
+      debit.held = left
     end
+    if debit.held > 0 then insert(kept, debit) end
     left = max(left - held, 0)
   end
   if left == 0 and #refunds == 0 then return { 0, false } end
 
   for i = #refunds, 1, -1 do -- The newest is given back first.
-    local refund = refunds[i]
-    refund.receipt[LAPSE] = refund.receipt[LAPSE] - refund.receipt[STAMP]
-    change.verb, change.amount = 'settle', refund.amount
-    change.held, change.receipt = refund.held, refund.receipt
+    change.verb, change.amount = 'settle', refunds[i].amount
+    change.held, change.receipt = refunds[i].held, refunds[i].receipt
     change_count(change)
   end
-  local text = false
-  if left > 0 then
-    change.verb, change.amount = 'charge', left
-    text = change_count(change)
-    local receipt = from_json(text)
-    receipt[LAPSE] = receipt[STAMP] + receipt[LAPSE]
-    keep(left, receipt)
-  end
-  put(change.record_key, '[' .. concat(numbers, ',') .. ']', record[1])
+  local text = left > 0 and raise_by(change, kept, left)
+  if text then kept = compacted(change.index, kept) end
+  put(change.record_key, record_of(record[1], kept), record[1])
   return { left, text }
 end
 
 local steps = {
   read = read, total = total,
   charge = change_count, refund = change_count, settle = change_count, withdraw = change_count,
-  renew = change_count, lower = change_count,
+  renew = change_count, top_up = change_count, lower = change_count,
   block = block, block_key = block, reset = clear, unblock = clear, unblock_key = clear,
 }
 
+-- How many blocks a change reads after its count.
+local blocks_read = { read = 2, block = 1, block_key = 1, unblock = 1, unblock_key = 1 }
+
 local function adjust(entry)
-  local changes, receipts, position, queue_position = {}, {}, read_key, other_key
+  local changes, position, queue_position = {}, read_key, other_key
   for i = 1, batch[entry + HOW_MANY] do
     local first = entry + ENTRY_HEAD + (i - 1) * CHANGE_SIZE
-    local verb, index, amount, held, receipt = unpack(batch, first, first + CHANGE_SIZE - 1)
-    changes[i] = {
-      verb = verb, index = index, amount = amount, held = held, receipt = receipt,
-      position = position, queue_position = queue_position,
+    local verb, index = batch[first], batch[first + 1]
+    local change = {
+      verb = verb, index = index, amount = batch[first + 2], held = batch[first + 3],
+      receipt = batch[first + 4], position = position, queue_position = queue_position,
     }
-    -- Damage to any count has to be found before the first is changed.
-    if i > 1 and steps[verb] == change_count then load_for(changes[i]) end
-    position = position + 1 + (verb == 'read' and 2 or find(verb, 'block') and 1 or 0)
+    position = position + 1 + (blocks_read[verb] or 0)
     queue_position = queue_position + (limits[index][LIST] and 2 or 1)
     if verb == 'total' then
-      changes[i].record_key, queue_position = KEYS[queue_position], queue_position + 1
-      if i > 1 then
-        load_for(changes[i])
-        load_record(changes[i])
-      end
+      change.record_key, queue_position = KEYS[queue_position], queue_position + 1
     end
+    -- Damage to any count has to be found before the first is changed.
+    if i > 1 and (steps[verb] == change_count or verb == 'total') then load_for(change) end
+    if i > 1 and verb == 'total' then load_record(change) end
+    changes[i] = change
   end
-  for i, change in ipairs(changes) do
-    receipts[i] = steps[change.verb](change) or false
+  for i = 1, #changes do
+    changes[i] = steps[changes[i].verb](changes[i]) or false
   end
-  return receipts
+  return changes
 end

@@ -69,7 +69,6 @@ local function judge(entry)
     if each.cost > 0 then
       each.remaining = count.limit[TWIN].charge(count.state, count.at, each.cost, count.list)
       each.reset, count.booked = count.state[LAPSE] - now - wait, wait > 0
-      if each.claimed then give_up_turn(count) end
     end
     if terms.waits then
       turn.tags[i] = serve(each, terms, wait)

@@ -8,7 +8,7 @@ end
 local function wake_front(count, behind, freed)
   local queue = count.queue
   if not queue then return end
-  local ahead, capacity = inline_ahead(count, true), amounts_of(count)
+  local ahead, capacity = 0, amounts_of(count)
   for i = 1, min(FRONT, queue.size) do
     local claim = claim_at(queue, i)
     local wait = wait_for(count, claim[COST], ahead + max(capacity - claim[CAPACITY], 0))

@@ -1,69 +1,83 @@
-"""How calls are written for the script, and how its reply is read. Only this knows positions.
+"""How calls are written for the script. replies.py reads what it answers.
 
 KEYS     First those that are read at once: for each call and limit its count, the key's block and,
          if the limits are named, its own block. Then each call's other keys: for each limit its
          queue and any list, and after those, if the call has a tenant, each limit's share.
 ARGV[1]  The batch, a flat JSON array: a seed, the time or -1 for the server's, whether to probe,
          whether anything is adjusted, how many keys to read, and then entries:
-           PLAN, its amounts, and for each limit: how many arguments its twin has, those arguments
+           LIMITS, its amounts, and for each limit: how many arguments its twin has, those arguments
            TAKE, JUDGE or PEEK, how many calls, the other keys of each, which terms, the costs
            ADJUST, how many changes, its other keys, its keys to read, and for each change:
              the verb, which limit, the amount, how much is held, the receipt
-             For "total" the receipt is the ticket's expiry and charges, and its record is the
+             For "total" the receipt is the ticket's expiry and debits, and its record is the
              last of the change's other keys.
              For "lower" the tolerance stands in place of how much is held.
 ARGV[2]  The channel for wake-ups and the sender's name.
 ARGV[3]  and on: terms as JSON objects, which are decoded only if a call is judged.
-
-The reply has the answers end to end, and then the ids of the claims to wake. An outright admission
-is, for each limit, what remains and the receipt. Any other is a negative `Answer` and a value:
-           JUDGED       the flags, the turn, and for each limit: wait, remaining, reset, receipt
-           ADJUSTED     for each change: a receipt, nothing, what `Plan.adjust` says of "total" and
-                        "lower", or for "read" the instant, the state as a receipt, and the end of
-                        any block
-           DAMAGED      the key, and Lua's message if that may be the cause
-           OUT_OF_DATE  the server's time, which a calendar's arguments did not cover
 """
 
 import json
 from asyncio import Future
-from collections.abc import Callable, Sequence
-from functools import partial
-from itertools import groupby, starmap
-from operator import attrgetter
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
+from itertools import groupby
+from operator import attrgetter, itemgetter
+from typing import Any, NamedTuple
 
-from distlimit_async._core.decision import Decision, decide
-from distlimit_async._core.errors import BackendMisconfigured
-from distlimit_async._core.messages import (
-    NO_WAIT,
+from distlimit_async._core.changes import (
+    Block,
     Change,
-    Costs,
-    Keys,
-    Limit,
-    Rank,
-    Reading,
-    Status,
-    StoredKey,
-    Terms,
-    Turn,
+    Changes,
+    Charge,
+    GiveBack,
+    Lower,
+    Read,
+    Refund,
+    Renew,
+    Reset,
+    SettleTicket,
+    TopUp,
+    Unblock,
+    Withdraw,
 )
 from distlimit_async.backends.redis import layout
-from distlimit_async.backends.redis.script.assembly import Answer, Entry, script_for
-from distlimit_async.strategies import State, Strategy
-from distlimit_async.strategies.base import LAPSE
+from distlimit_async.backends.redis.script.assembly import Entry, script_for
+from distlimit_async.backends.request import Request
+from distlimit_async.calls import (
+    NO_WAIT,
+    Call,
+    Limit,
+    Receipt,
+    StoredKey,
+    Terms,
+)
+from distlimit_async.strategies.base import GENERATION, LAPSE, STAMP
 
 # As plain numbers, which are quicker to compare and to format.
-PLAN, TAKE, JUDGE, PEEK, ADJUST = map(int, Entry)
-_JUDGED, _ADJUSTED, _DAMAGED, _OUT_OF_DATE = map(int, Answer)
+LIMITS, TAKE, JUDGE, PEEK, ADJUST = map(int, Entry)
 
-_new = object.__new__
-_key_of, _keys_of = attrgetter("key"), attrgetter("keys")
-_all_but_keys = attrgetter("codec", "verb", "costs", "terms")
+_key_of, _keys_of = attrgetter("key"), attrgetter("call.keys")
+_costs_of, _kind_of = attrgetter("call.costs"), attrgetter("codec", "verb", "call.terms")
+
+
+Texts = Sequence[StoredKey]  # a call's keys, as they stand in names
+
+
+class _Names:
+    """Some of the names of a call's keys in Redis."""
+
+    def __init__(self, head: str, tails: Sequence[tuple[int, str]]) -> None:
+        """`tails` has the end of each name, with the index of the limit whose key goes in it."""
+        lines = ("%s".join(part.replace("%", "%%") for part in (head, tail)) for _, tail in tails)
+        self._fill, self._pick = "\n".join(lines).__mod__, itemgetter(*(i for i, _ in tails))
+
+    def of(self, calls: Iterable[Texts]) -> Iterator[str]:
+        """For each call, a text with a line for each name."""
+        return map(self._fill, map(self._pick, calls))
 
 
 class Codec:
-    """All that the script must be told of one plan, worked out once."""
+    """All that the script must be told of one set of limits, worked out once."""
 
     def __init__(self, prefix: str, limits: Sequence[Limit]) -> None:
         self.limits, self.script = limits, script_for(limits)
@@ -77,17 +91,15 @@ class Codec:
             tails = names.state, layout.KEY_BLOCK, *([names.block] if named else [])
             read += [(index, tail) for tail in tails]
             others += [(index, tail) for tail in names.others]
-        # These give the names of a call's keys, a line for each, from its keys' texts.
-        self.read_names, self.other_names = _namer(self.head, read), _namer(self.head, others)
+        self.read_names, self.other_names = _Names(self.head, read), _Names(self.head, others)
         self.other_keys = len(others)
         self.call_entry = ",".join(["%d"] * (4 + len(limits)))
-        self.admission_size = 2 * len(limits)
-        self.read_admission = partial(_read_admission, limits)
+        self._receipt_sizes = [limit.strategy.state_size for limit in limits]
         self.entry = None if any(limit.strategy.dated for limit in limits) else self.entry_at(0)
         self._last_terms = NO_WAIT, ""
 
     def entry_at(self, now: int) -> str:
-        """The PLAN entry. Unless a strategy is dated, that is always `self.entry`."""
+        """The LIMITS entry. Unless a strategy is dated, that is always `self.entry`."""
         amounts: list[int] = []
         arguments: list[int] = []
         for limit in self.limits:
@@ -95,11 +107,18 @@ class Codec:
             amounts += strategy.capacity, strategy.limit, strategy.span
             own = strategy.arguments(now)
             arguments += len(own), *own
-        return f'{PLAN},"[{_commas(amounts)}]",{_commas(arguments)}'
+        return f'{LIMITS},"[{_commas(amounts)}]",{_commas(arguments)}'
 
     def hash_tag(self, key: StoredKey) -> str:
         """What stands in braces in the name of all that belongs to this key."""
         return self._tag_start + layout.key_text(key)
+
+    def receipt_text(self, index: int, receipt: Receipt | None) -> str:
+        """As the script wrote it, with the time to its lapse; or 0 if there is none."""
+        if receipt is None:
+            return "0"
+        size, stamp = self._receipt_sizes[index], receipt[STAMP]
+        return _array_of(size) % (stamp, receipt[LAPSE] - stamp, *receipt[GENERATION:size])
 
     def terms_text(self, terms: Terms) -> str:
         last, text = self._last_terms
@@ -108,26 +127,21 @@ class Codec:
         return text
 
 
-class Request:
-    """One call on its way to the script. `verb` is an `Entry`."""
+class RedisRequest(Request):
+    """A request to the script. `verb` is an `Entry`."""
 
-    changes: Sequence[Change] = ()  # to adjust; `keys` then has the key of each
     shard = 0  # only requests of one shard can share a run of the script
     was_out_of_date = False
 
-    def __init__(
-        self, future: Future[Any], codec: Codec, verb: int, keys: Keys, costs: Costs, terms: Terms
-    ) -> None:
+    def __init__(self, future: Future[Any], codec: Codec, verb: int, call: Call) -> None:
         self.future = future
         self.codec = codec
         self.verb = verb
-        self.keys = keys
-        self.costs = costs
-        self.terms = terms
+        self.call = call
 
 
-def adjustment(future: Future[Any], codec: Codec, changes: Sequence[Change]) -> Request:
-    request = Request(future, codec, ADJUST, tuple(map(_key_of, changes)), (), NO_WAIT)
+def adjustment(future: Future[Any], codec: Codec, changes: Changes) -> RedisRequest:
+    request = RedisRequest(future, codec, ADJUST, Call(tuple(map(_key_of, changes)), ()))
     request.changes = changes
     return request
 
@@ -141,15 +155,7 @@ class Heading(NamedTuple):
     sender: str  # the channel for wake-ups, a space, and the sender's name
 
 
-class Receiver(Protocol):
-    """Deals with the parts of a reply that no caller can."""
-
-    def orphaned(self, request: Request, decision: Decision) -> None: ...
-    def out_of_date(self, request: Request, server_time: int) -> None: ...
-    def wake(self, claims: Sequence[int]) -> None: ...
-
-
-def encode(requests: Sequence[Request], heading: Heading, probe: bool) -> list[Any]:
+def encode(requests: Sequence[RedisRequest], heading: Heading, probe: bool) -> list[Any]:
     """The words that follow the script in EVAL, for requests that have the same script."""
     # Names are gathered as lines, which is quicker than one by one. No name has a line break.
     read: list[str] = []
@@ -158,8 +164,7 @@ def encode(requests: Sequence[Request], heading: Heading, probe: bool) -> list[A
     all_terms: dict[str, int] = {}
     last_codec, adjusting = None, 0
     are_plain = layout.are_plain(map(_keys_of, requests))
-    # Calls in a row that differ only in their keys share an entry.
-    for (codec, verb, costs, terms), alike in groupby(requests, _all_but_keys):
+    for (codec, verb, terms), alike in groupby(requests, _kind_of):
         if codec is not last_codec:
             last_codec = codec
             entries.append(codec.entry or codec.entry_at(heading.estimate()))
@@ -168,18 +173,22 @@ def encode(requests: Sequence[Request], heading: Heading, probe: bool) -> list[A
             for request in alike:
                 entries.append(_adjustment(request, are_plain, read, others))
             continue
-        calls = list(map(_keys_of, alike))
+        calls = list(alike)
+        texts = list(map(_keys_of, calls))
         if not are_plain:
-            calls = [list(map(layout.key_text, keys)) for keys in calls]
-        other_names, other_keys, number = codec.other_names, codec.other_keys, 0
+            texts = [list(map(layout.key_text, keys)) for keys in texts]
+        number, other_keys = 0, codec.other_keys
         if terms is not NO_WAIT:
             number = all_terms.setdefault(codec.terms_text(terms), len(all_terms) + 1)
-            if terms.tenant is not None:
-                other_names = partial(_names_with_shares, codec, terms)
-                other_keys += len(costs)
-        read += starmap(codec.read_names, calls)
-        others += starmap(other_names, calls)
-        entries.append(codec.call_entry % (verb, len(calls), other_keys, number, *costs))
+        read += codec.read_names.of(texts)
+        if terms.tenant is None:
+            others += codec.other_names.of(texts)
+        else:
+            others += _names_with_shares(codec, terms, texts)
+            other_keys += len(codec.limits)
+        for costs, in_a_row in groupby(calls, _costs_of):  # These share an entry.
+            how_many = len(list(in_a_row))
+            entries.append(codec.call_entry % (verb, how_many, other_keys, number, *costs))
 
     names = "\n".join(read).encode().split(b"\n")
     to_read = len(names)
@@ -191,96 +200,70 @@ def encode(requests: Sequence[Request], heading: Heading, probe: bool) -> list[A
     return [len(names), *names, batch, heading.sender, *all_terms]
 
 
-def deliver(requests: Sequence[Request], reply: list[Any], receiver: Receiver) -> None:
-    """Give each request its answer."""
-    end = 0
-    result: Any
-    for request in requests:
-        start, sort = end, reply[end]
-        if sort >= 0:
-            codec = request.codec
-            end += codec.admission_size
-            # This is `decide`, written out because it runs for nearly every call.
-            result = _new(Decision)
-            result._flags, result._answer, result._read = 0, reply[start:end], codec.read_admission
-        else:
-            end, result = end + 2, reply[start + 1]
-            if sort == _JUDGED:
-                turn = result[1] and _read_turn(*result[1])
-                result = decide(
-                    result[0], result, partial(_read_judged, request.codec.limits), turn
-                )
-            elif sort == _ADJUSTED and request.changes[0].verb == "read":  # and so are they all
-                pairs = zip(request.changes, result, strict=True)
-                limits = request.codec.limits
-                result = [_reading(limits[change.index].strategy, *own) for change, own in pairs]
-            elif sort == _OUT_OF_DATE:
-                receiver.out_of_date(request, result)
-                continue
-            elif sort == _DAMAGED:
-                if not request.future.done():
-                    request.future.set_exception(_damage(*result))
-                continue
-        if not request.future.done():
-            request.future.set_result(result)
-        elif request.verb in (TAKE, JUDGE):
-            receiver.orphaned(request, result)
-    if end < len(reply):
-        receiver.wake(reply[end:])
-
-
-def read_wake_up(message: bytes) -> tuple[bytes, list[int]]:
-    """The sender of a published wake-up, and its claims."""
-    sender, *words = message.split(b" ")
-    return sender, [int(word) for word in words if word.isdigit() and len(word) < 20]
-
-
-def read_state(strategy: Strategy, receipt: bytes) -> State:
-    stamp, lasts, *fields = json.loads(receipt)
-    return strategy.state_from((stamp, stamp + lasts, *fields))
-
-
-def _reading(strategy: Strategy, at: int, text: bytes, blocked_until: int) -> Reading:
-    state = read_state(strategy, text)
-    return Reading(at, strategy.used(state, at), state[LAPSE], blocked_until)
-
-
-def _namer(head: str, tails: Sequence[tuple[int, str]]) -> Callable[..., str]:
-    """`tails` has the end of each name, with the index of the limit whose key goes in it."""
-    start = head.replace("{", "{{")
-    return "\n".join([f"{start}{{{i}}}{tail.replace('}', '}}')}" for i, tail in tails]).format
-
-
-def _names_with_shares(codec: Codec, terms: Any, *texts: str) -> str:
+def _names_with_shares(codec: Codec, terms: Terms, calls: Sequence[Texts]) -> Iterator[str]:
+    assert terms.tenant is not None
     share = layout.share(terms.priority, terms.tenant)
-    pairs = zip(texts, codec.names, strict=True)
-    shares = [codec.head + text + names.state + share for text, names in pairs]
-    return "\n".join([codec.other_names(*texts), *shares])
+    for texts, others in zip(calls, codec.other_names.of(calls), strict=True):
+        yield others
+        for text, names in zip(texts, codec.names, strict=True):
+            yield f"{codec.head}{text!s}{names.state}{share}"
 
 
-def _adjustment(request: Request, are_plain: bool, read: list[str], others: list[str]) -> str:
+def _adjustment(request: RedisRequest, are_plain: bool, read: list[str], others: list[str]) -> str:
     """The ADJUST entry. Its keys are added to `read` and `others`."""
     codec, read_before, others_before, fields = request.codec, len(read), len(others), ""
     for change in request.changes:
-        verb, names = change.verb, codec.names[change.index]
+        names = codec.names[change.index]
         stem = f"{codec.head}{change.key if are_plain else layout.key_text(change.key)!s}"
         read.append(stem + names.state)
-        if "block" in verb:
-            read.append(stem + (layout.KEY_BLOCK if verb.endswith("_key") else names.block))
-        elif verb == "read":
-            read += stem + layout.KEY_BLOCK, stem + names.block
         for tail in names.others:
             others.append(stem + tail)
-        if verb == "total":
-            ticket = change.receipt
-            others.append(stem + names.state + layout.ticket(ticket.id))
-            receipt: object = f"[{_commas([ticket.expires_at, *ticket.charges])}]"
-        else:
-            receipt = 0 if change.receipt is None else change.receipt.decode()
-        held = change.tolerance if verb == "lower" else change.held
-        fields += f',"{verb}",{change.index + 1},{change.amount},{held},{receipt}'
+        verb, amount, held, receipt = _fields_of(change, codec)
+        if type(change) is Read:
+            read += stem + layout.KEY_BLOCK, stem + names.block
+        elif type(change) is Block or type(change) is Unblock:
+            read.append(stem + (layout.KEY_BLOCK if change.whole_key else names.block))
+        elif type(change) is SettleTicket:
+            others.append(stem + names.state + layout.ticket(change.ticket_id))
+        fields += f',"{verb}",{change.index + 1},{amount},{held},{receipt}'
     other_keys, read_keys = len(others) - others_before, len(read) - read_before
     return f"{ADJUST},{len(request.changes)},{other_keys},{read_keys}{fields}"
+
+
+def _fields_of(change: Change[object], codec: Codec) -> tuple[str, int, int, str]:
+    """The change's verb, amount, how much is held, and receipt."""
+    index = change.index
+    match change:
+        case GiveBack():
+            return "settle", change.cost, change.held, codec.receipt_text(index, change.receipt)
+        case Charge():
+            return "charge", change.cost, 0, "0"
+        case TopUp():
+            return "top_up", change.cost, change.held, codec.receipt_text(index, change.receipt)
+        case Refund():
+            return "refund", change.cost, 0, "0"
+        case Renew():
+            return "renew", change.slots, change.held, codec.receipt_text(index, change.receipt)
+        case SettleTicket():
+            return "total", change.total, 0, f"[{_commas([change.expires_at, *change.debits])}]"
+        case Lower():
+            return "lower", change.used, change.tolerance, codec.receipt_text(index, change.receipt)
+        case Read():
+            return "read", 0, 0, "0"
+        case Withdraw():
+            return "withdraw", change.claim, 0, "0"
+        case Reset():
+            return "reset", 0, 0, "0"
+        case Block():
+            return "block_key" if change.whole_key else "block", change.duration, 0, "0"
+        case Unblock():
+            return "unblock_key" if change.whole_key else "unblock", 0, 0, "0"
+    raise TypeError(f"the script has no verb for {change!r}")
+
+
+@cache
+def _array_of(size: int) -> str:
+    return f"[{','.join(['%d'] * size)}]"
 
 
 def _commas(numbers: Sequence[int]) -> str:
@@ -301,35 +284,3 @@ def _terms_as_json(terms: Terms) -> str:
 
 def _without_none(fields: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
-
-
-def _read_admission(limits: Sequence[Limit], answer: list[Any]) -> list[Status]:
-    statuses, end = [], 0
-    for limit in limits:
-        remaining, receipt = answer[end], answer[end + 1]
-        statuses.append(Status(limit, 0, remaining, int(receipt.split(b",", 2)[1]), receipt))
-        end += 2
-    return statuses
-
-
-def _read_judged(limits: Sequence[Limit], answer: list[Any]) -> list[Status]:
-    return list(map(Status, limits, answer[2::4], answer[3::4], answer[4::4], answer[5::4]))
-
-
-def _read_turn(tags: list[Any], rank: list[Any] | None, *figures: int) -> Turn:
-    delay, binding, renew_in, spare, claim = figures
-    own_rank = Rank(rank[0], float(rank[1])) if rank else None
-    pairs = [(float(pair[0]), float(pair[1])) if pair else None for pair in tags]
-    return Turn(pairs, delay, binding, renew_in, spare, claim, own_rank)
-
-
-def _damage(key: bytes, lua_error: bytes | None) -> BackendMisconfigured:
-    if lua_error:
-        return BackendMisconfigured(
-            f"the strategy's Lua failed on the Redis key {key.decode()!r}, which may be damaged: "
-            + lua_error.decode(errors="replace")
-        )
-    return BackendMisconfigured(
-        f"the Redis key {key.decode()!r} holds something that this limiter did not write; "
-        "delete it, or choose another prefix"
-    )

@@ -1,4 +1,9 @@
 -- The twin of count.py, with the rest of what transaction.py gives it.
+--
+-- While a count is booked or has a queue, numbers follow its state. The first is 1 if it is booked,
+-- or else 0. Then, if it has a queue, come MARKER, 0, the queue's expiry and ANY_HORIZON, so that no
+-- other call has to look for one. Any further numbers, in fours, are passed over.
+local MARKER, ANY_HORIZON = 2000000000000, 1000000000
 
 local function get(key)
   if written[key] == nil then return command('MGET', key)[1] end
@@ -41,8 +46,9 @@ end
 -- Reads the state at the later of this instant and its stamp, when it may be a fresh one.
 local function move_to(count, instant)
   local s = count.state
-  count.at = s and s[STAMP] > instant and s[STAMP] or instant
-  if not s or s[LAPSE] <= count.at then count.state = fresh_state(count.limit, count.at) end
+  local holds = s and (count.booked or s[LAPSE] > s[STAMP])
+  count.at = holds and s[STAMP] > instant and s[STAMP] or instant
+  if not holds or s[LAPSE] <= count.at then count.state = fresh_state(count.limit, count.at) end
 end
 
 -- `position` is the count's own in KEYS, and `queue_position` that of its queue, which its list
@@ -56,10 +62,16 @@ local function load_count(index, position, queue_position, late)
     state = s, old_lapse = s and s[LAPSE], at = now,
   }
   if not s then check_absent(count.key) end
-  move_to(count, now)
-  if s and s[limit[SIZE] + 1] and read_inline(count, s) then
-    count.has_queue_key, count.queue = true, load_alive(KEYS[queue_position], late)
+  local size = limit[SIZE]
+  if s and s[size + 1] then
+    if (#s - size) % 4 ~= 1 then error({ damaged = count.key }) end
+    -- A stamp further ahead than any booking means that the clock has stepped back.
+    count.booked = s[size + 1] == 1 and now < s[STAMP] and s[STAMP] <= now + SECOND
+    if s[size + 2] == MARKER then
+      count.has_queue_key, count.queue = true, load_alive(KEYS[queue_position], late)
+    end
   end
+  move_to(count, now)
   return count
 end
 
@@ -110,12 +122,13 @@ local function save(count)
 
   local receipt = format(limit[FORMAT], s[STAMP], s[LAPSE] - s[STAMP],
     unpack(s, GENERATION, limit[SIZE]))
-  local text, needed_until = receipt, 0
-  if count.booked or count.inline or queue_expires_at then
-    text, needed_until = add_inline(count, receipt, queue_expires_at)
+  local text = receipt
+  if count.booked or queue_expires_at then
+    local marker = queue_expires_at and format(',%d,0,%d,%d', MARKER, queue_expires_at, ANY_HORIZON)
+    text = sub(receipt, 1, -2) .. (count.booked and ',1' or ',0') .. (marker or '') .. ']'
   end
   if text ~= receipt or s[LAPSE] > count.at then
-    write_count(count.key, text, max(s[LAPSE], needed_until), count.old_lapse)
+    write_count(count.key, text, max(s[LAPSE], queue_expires_at or 0), count.old_lapse)
     states[count.key], count.old_lapse = nil, s[LAPSE]
   elseif count.old_lapse then
     delete(count.key)

@@ -12,7 +12,7 @@ local read_key, other_key = 1, to_read + 1 -- the next call's first of each sort
 
 while batch[entry] and not refusal do
   local verb = batch[entry]
-  if verb == PLAN then
+  if verb == LIMITS then
     amounts, entry = batch[entry + 1], entry + 2
     for i = 1, WIDTH do
       local last = entry + batch[entry]

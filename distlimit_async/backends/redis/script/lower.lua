@@ -27,7 +27,7 @@ local function lower(count, reported, tolerance, receipt)
   if is_dated then receipt[LAPSE] = receipt[STAMP] + receipt[LAPSE] end
   local shortfall = is_dated and shortfall_of(count, reported, receipt)
     or reported - used_of(count, s, at)
-  if shortfall <= tolerance then return end
+  if shortfall <= tolerance then return { 0, false } end
   if is_dated and twin.backdate then
     twin.backdate(s, at, shortfall, receipt, count.list)
   else

@@ -1,4 +1,4 @@
--- What the rules and the strategies' twins all use. codec.py describes KEYS, ARGV and the reply.
+-- What the rules and the strategies' twins all use. codec.py describes KEYS and ARGV.
 --
 -- Each function, each table and each outer variable that a function uses is allocated anew on
 -- every run. A call that comes alone pays for them all, so the files before the rules have few.

@@ -1,16 +1,16 @@
 -- The twin of queue.py. A call looks at only a few claims of a long queue, so a queue is stored as
--- a Redis list in which each claim has a slot of its own:
+-- a Redis list in which each claim has a cell of its own:
 --
 --   element 0  Lines. First the totals, in JSON: the first and last expiry, the claims' cost and
---              the last slot; then for each priority: itself, its virtual time, and its claims'
---              number and weight. Then the free slots, in hex. Then each placeholder, in JSON.
---   element 1  The order. Each claim has #ID@OWNER and its slot, in hex of a fixed width. The first
+--              the last cell; then for each priority: itself, its virtual time, and its claims'
+--              number and weight. Then the free cells, in hex. Then each placeholder, in JSON.
+--   element 1  The order. Each claim has #ID@OWNER and its cell, in hex of a fixed width. The first
 --              two are cut short, because Lua takes time over every byte of a string.
---   the rest   The slots, each with a claim in JSON. A placeholder has a claim's first six fields.
+--   the rest   The cells, each with a claim in JSON. A placeholder has a claim's first six fields.
 local OWNER, PRIORITY, TAG, WEIGHT, BACKLOG, EXPIRES_AT = 1, 2, 3, 4, 5, 6
 local ID, SINCE, ORDER, COST, CAPACITY, HORIZON = 7, 8, 9, 10, 11, 12
 local READY_AT, DUE_AT, YIELDING, RENEWED_AT = 13, 14, 15, 16
-local TOTALS_SIZE, ORDER_WIDTH, SLOT_WIDTH = 4, 13, 3
+local TOTALS_SIZE, ORDER_WIDTH, CELL_WIDTH = 4, 13, 3
 local SHORT = 65536 -- ids and owners stand in the order modulo this
 
 local from_json, find, sub = cjson.decode, string.find, string.sub
@@ -18,10 +18,10 @@ local concat, insert, remove = table.concat, table.insert, table.remove
 
 local function new_queue(key)
   return {
-    key = key, order = '', size = 0, free = '', last_slot = 1, cost = 0, placeholders = {},
+    key = key, order = '', size = 0, free = '', last_cell = 1, cost = 0, placeholders = {},
     first_expiry = EXACT, last_expiry = 0, -- bounds, which only `drop_expired` makes tight again
     virtual_times = {}, members = {}, weights = {}, -- by priority
-    decoded = {}, changed = {}, -- claims, by slot
+    decoded = {}, changed = {}, -- claims, by cell
     lines = {}, -- the stored text of each placeholder
     hint = 0, -- a place that has just been looked for
   }
@@ -31,20 +31,20 @@ local function is_occupied(queue)
   return queue and (queue.size > 0 or queue.placeholders[1] ~= nil)
 end
 
-local function slot_at(queue, i)
-  return tonumber(sub(queue.order, i * ORDER_WIDTH - SLOT_WIDTH + 1, i * ORDER_WIDTH), 16)
+local function cell_at(queue, i)
+  return tonumber(sub(queue.order, i * ORDER_WIDTH - CELL_WIDTH + 1, i * ORDER_WIDTH), 16)
     or error({ damaged = queue.key })
 end
 
 local function claim_at(queue, i)
-  local slot = slot_at(queue, i)
-  local claim = queue.decoded[slot]
+  local cell = cell_at(queue, i)
+  local claim = queue.decoded[cell]
   if not claim then
     local outer = decoding
     decoding = queue.key
-    claim = from_json(command('LINDEX', queue.key, slot))
+    claim = from_json(command('LINDEX', queue.key, cell))
     if #claim ~= RENEWED_AT then error('not a claim') end
-    queue.decoded[slot], decoding = claim, outer
+    queue.decoded[cell], decoding = claim, outer
   end
   return claim
 end
@@ -67,17 +67,17 @@ end
 local function change_claim(queue, claim, field, value)
   claim[field] = value
   note_expiry(queue, claim[EXPIRES_AT])
-  for slot, each in pairs(queue.decoded) do
-    if each == claim then queue.changed[slot] = claim end
+  for cell, each in pairs(queue.decoded) do
+    if each == claim then queue.changed[cell] = claim end
   end
 end
 
 local function remove_at(queue, i)
-  local slot, order = slot_at(queue, i), queue.order
+  local cell, order = cell_at(queue, i), queue.order
   add_to_totals(queue, claim_at(queue, i), -1)
   queue.order = sub(order, 1, (i - 1) * ORDER_WIDTH) .. sub(order, i * ORDER_WIDTH + 1)
-  queue.size, queue.free = queue.size - 1, queue.free .. format('%03x', slot)
-  queue.decoded[slot], queue.changed[slot] = nil, nil
+  queue.size, queue.free = queue.size - 1, queue.free .. format('%03x', cell)
+  queue.decoded[cell], queue.changed[cell] = nil, nil
 end
 
 -- This reads every claim, so it also works the totals out afresh.
@@ -108,7 +108,7 @@ local function load_alive(key, late)
 
   decoding = key
   local totals, in_use = from_json(lines[1]), {}
-  queue.first_expiry, queue.last_expiry, queue.cost, queue.last_slot = unpack(totals)
+  queue.first_expiry, queue.last_expiry, queue.cost, queue.last_cell = unpack(totals)
   queue.order, queue.free = command('LINDEX', key, '1'), lines[2] .. ''
   queue.size = #queue.order / ORDER_WIDTH
   if queue.size % 1 ~= 0 then error('not an order') end
@@ -129,7 +129,7 @@ local function load_alive(key, late)
       queue.virtual_times[priority] = totals[i + 1]
     end
   end
-  decoding, queue.length = nil, queue.last_slot + 1
+  decoding, queue.length = nil, queue.last_cell + 1
   return is_occupied(queue) and queue or nil
 end
 
@@ -137,7 +137,7 @@ end
 local function save_queue(queue)
   local key, expires_at = queue.key, queue.last_expiry
   local totals = {
-    format('[%d,%d,%d,%d', queue.first_expiry, queue.last_expiry, queue.cost, queue.last_slot),
+    format('[%d,%d,%d,%d', queue.first_expiry, queue.last_expiry, queue.cost, queue.last_cell),
   }
   for priority, time in pairs(queue.virtual_times) do
     local members = queue.members[priority] or 0
@@ -151,15 +151,15 @@ local function save_queue(queue)
   end
 
   if not queue.length then command('DEL', key) end
-  for _ = queue.length or 0, queue.last_slot do command('RPUSH', key, '') end
+  for _ = queue.length or 0, queue.last_cell do command('RPUSH', key, '') end
   command('PEXPIRE', key, time_to_live(expires_at))
   command('LSET', key, '0', concat(lines, '\n'))
   command('LSET', key, '1', queue.order)
-  for slot, claim in pairs(queue.changed) do
+  for cell, claim in pairs(queue.changed) do
     local pattern = '[%d,%d,%.17g,%.17g,%d,%d,%d,%d,%.17g,%d,%d,%d,%d,%d,%d,%d]'
-    command('LSET', key, slot, format(pattern, unpack(claim)))
+    command('LSET', key, cell, format(pattern, unpack(claim)))
   end
-  queue.length, queue.changed = queue.last_slot + 1, {}
+  queue.length, queue.changed = queue.last_cell + 1, {}
   return expires_at
 end
 
@@ -239,17 +239,17 @@ end
 
 local function add_claim(queue, claim)
   local place = count_before(queue, claim[PRIORITY], claim[SINCE], claim[ORDER], claim[ID])
-  local slot = queue.last_slot + 1
+  local cell = queue.last_cell + 1
   if queue.free == '' then
-    queue.last_slot = slot
+    queue.last_cell = cell
   else
-    slot = tonumber(sub(queue.free, -SLOT_WIDTH), 16)
-    queue.free = sub(queue.free, 1, -SLOT_WIDTH - 1)
+    cell = tonumber(sub(queue.free, -CELL_WIDTH), 16)
+    queue.free = sub(queue.free, 1, -CELL_WIDTH - 1)
   end
-  local text = format('#%04x@%04x%03x', claim[ID] % SHORT, claim[OWNER] % SHORT, slot)
+  local text = format('#%04x@%04x%03x', claim[ID] % SHORT, claim[OWNER] % SHORT, cell)
   local order, split = queue.order, place * ORDER_WIDTH
   queue.order, queue.size = sub(order, 1, split) .. text .. sub(order, split + 1), queue.size + 1
-  queue.decoded[slot], queue.changed[slot] = claim, claim
+  queue.decoded[cell], queue.changed[cell] = claim, claim
   add_to_totals(queue, claim, 1)
   if queue.size > MAX_CLAIMS then remove_at(queue, queue.size) end
 end

@@ -1,5 +1,4 @@
--- The twin of standing.py. The claims of version 1.0.0 (inline.lua) that go first count as
--- the caller's own waiters do: they are ahead for certain.
+-- The twin of standing.py.
 local NEVER = math.huge
 
 local function find_tag(standing, terms, share_key)
@@ -32,13 +31,12 @@ local function share_of(rival, own_tag, terms)
 end
 
 -- Of the claims before the call, those that it would delay.
-local function would_delay(standing, queue, tag, terms, ahead)
+local function would_delay(standing, queue, tag, terms)
   local count, cost, rank = standing.count, standing.cost, terms.rank
   local before = standing.claimed and rank
     and count_before(queue, terms.priority, rank.since, rank.order, terms.claim)
     or place_for(queue, terms.priority, tag)
-  local delayed, size, wait = {}, 0, standing.wait_alone
-  if ahead > standing.own_ahead then wait = wait_for(count, cost, ahead) end
+  local delayed, size, ahead, wait = {}, 0, standing.own_ahead, standing.wait_alone
   for i = 1, before do
     if size == JUDGED_CLAIMS then
       standing.unjudged = before - i + 1
@@ -76,12 +74,10 @@ end
 local function queue_up(standing, queue, terms)
   local count, cost = standing.count, standing.cost
   local tag = terms.waits and standing.tag or NEVER
-  local inline_cost, horizon = inline_ahead(count, standing.claimed)
-  local certain = standing.own_ahead + inline_cost
+  local certain, horizon = standing.own_ahead, terms.horizon
   local likely, most, shortfall, capacity = certain, certain, 0, amounts_of(count)
   local due_from, due_by = now - OVERDUE - terms.late, now + standing.wait_alone + terms.horizon
-  horizon = min(horizon, terms.horizon)
-  standing.claims_ahead = would_delay(standing, queue, tag, terms, certain)
+  standing.claims_ahead = would_delay(standing, queue, tag, terms)
   if standing.unjudged > 0 then
     certain = certain + standing.unjudged * floor(queue.cost / queue.size)
     likely, most = certain, certain
@@ -132,9 +128,7 @@ local function new_standing(count, cost, terms, blocked_for, share_key)
     tag = 0, virtual_time = 0, tenant_tag = -NEVER, claims_ahead = {}, unjudged = 0, before = 0,
   }
   if terms.waits then find_tag(standing, terms, share_key) end
-  if cost > 0 and (count.queue or inline_ahead(count, standing.claimed) > 0) then
-    queue_up(standing, count.queue or new_queue(), terms)
-  end
+  if cost > 0 and count.queue then queue_up(standing, count.queue, terms) end
   if blocked_for > 0 then
     standing.wait = max(standing.wait, blocked_for)
     standing.least_wait = max(standing.least_wait, blocked_for)

@@ -1,6 +1,6 @@
 -- Reads and writes counts.
 -- A count is stored as [stamp, lapse - stamp, generation, field...].
--- Any further numbers are for inline.lua.
+-- Any further numbers are for count.lua.
 --
 -- `limits` has a record for each limit, which assembly.py writes: the twin's maker, the size and
 -- format of a state, and where its queue and list are among a call's other keys. The driver adds

@@ -1,4 +1,4 @@
-"""Routes calls to a cluster's nodes by slot, and follows its redirects."""
+"""Routes calls to a cluster's nodes by hash slot, and follows its redirects."""
 
 import asyncio
 from binascii import crc_hqx
@@ -6,14 +6,14 @@ from typing import Any
 
 from redis.exceptions import ResponseError
 
-from distlimit_async._core.errors import BackendMisconfigured, BackendUnavailable
-from distlimit_async.backends.redis.script.codec import Request
+from distlimit_async.backends.redis.script.codec import RedisRequest
 from distlimit_async.backends.redis.topology.directory import Directory
 from distlimit_async.backends.redis.topology.sources import Source, ask_all, query
 from distlimit_async.backends.redis.transport.command import Command, fail
 from distlimit_async.backends.redis.transport.failures import code_of
 from distlimit_async.backends.redis.transport.pipe import Pipe
 from distlimit_async.backends.redis.transport.target import Address
+from distlimit_async.errors import BackendMisconfigured, BackendUnavailable
 
 _SLOTS = 16384
 _MIGRATION_PAUSE = 0.01
@@ -23,7 +23,7 @@ Ranges = list[tuple[int, int, Address]]
 
 
 class ClusterLink(Directory):
-    """Every request's keys are in one slot: see spread.py for calls whose keys are not."""
+    """Every request's keys are in one hash slot: see spread.py for calls whose keys are not."""
 
     is_sharded = True
 
@@ -53,7 +53,7 @@ class ClusterLink(Directory):
         if now >= command.give_up_at:
             fail(command.requests, BackendUnavailable(f"slot {slot} is still being migrated"))
         elif code == "TRYAGAIN" or was_asking or host == _UNKNOWN_HOST:
-            # Some of the keys are absent or have moved. Nothing runs until the slot has settled.
+            # Some of the keys are absent or have moved. Nothing runs until their move ends.
             pause = asyncio.Task(self._resend_later(command, slot))
             self._pauses.add(pause)
             pause.add_done_callback(self._pauses.discard)
@@ -94,8 +94,8 @@ class ClusterLink(Directory):
             self._owners[first : last + 1] = [self._pipe(address)] * (last + 1 - first)
         return {self._pipe(address) for address in self._known}
 
-    def _pipe_for(self, request: Request) -> Pipe:
-        request.shard = self.shard_of(request.codec.hash_tag(request.keys[0]))
+    def _pipe_for(self, request: RedisRequest) -> Pipe:
+        request.shard = self.shard_of(request.codec.hash_tag(request.call.keys[0]))
         return self._owners[request.shard]
 
 

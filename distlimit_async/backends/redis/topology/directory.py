@@ -5,14 +5,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection
 from typing import Any
 
-from distlimit_async._core.errors import BackendMisconfigured, BackendUnavailable, LimiterError
-from distlimit_async.backends.redis.script.codec import Request
+from distlimit_async.backends.redis.script.codec import RedisRequest
 from distlimit_async.backends.redis.topology.link import Link
 from distlimit_async.backends.redis.topology.sources import Question, Source
 from distlimit_async.backends.redis.transport.command import fail
 from distlimit_async.backends.redis.transport.pipe import Pipe
 from distlimit_async.backends.redis.transport.pool import Pool
 from distlimit_async.backends.redis.transport.target import Address, node_name
+from distlimit_async.errors import BackendMisconfigured, BackendUnavailable, LimiterError
 
 _LOOK_UP_GAP = 0.1  # the least time between look-ups
 
@@ -22,7 +22,7 @@ class Directory(Link, ABC):
 
     def _connect(self) -> None:
         self.submit = self._hold
-        self._held: list[Request] = []
+        self._held: list[RedisRequest] = []
         self._look_up: asyncio.Task[None] | None = None
         self._looked_up_at = -_LOOK_UP_GAP
         self._retired: list[Pipe] = []  # their calls in flight still get their answers
@@ -40,10 +40,10 @@ class Directory(Link, ABC):
         """Route by this view. Return the pipes in use."""
 
     @abstractmethod
-    def _pipe_for(self, request: Request) -> Pipe:
+    def _pipe_for(self, request: RedisRequest) -> Pipe:
         """Where a request goes, once there is a view."""
 
-    def is_down(self, request: Request) -> bool:
+    def is_down(self, request: RedisRequest) -> bool:
         node = self._pipe_for(request).node if self.pipes else self._name
         return self.settings.breaker.is_open(node)
 
@@ -100,12 +100,12 @@ class Directory(Link, ABC):
         self._paused = False
         self._release_held()
 
-    def _route(self, request: Request) -> None:
+    def _route(self, request: RedisRequest) -> None:
         if self.settings.breaker.down:
             self.suspect()
         self._pipe_for(request).submit(request)
 
-    def _hold(self, request: Request) -> None:
+    def _hold(self, request: RedisRequest) -> None:
         self.settings.breaker.admit(self._name)
         self._held.append(request)
         self._start_look_up()

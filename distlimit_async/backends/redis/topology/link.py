@@ -8,17 +8,14 @@ from contextlib import suppress
 from redis.asyncio.connection import AbstractConnection
 from redis.exceptions import ResponseError
 
-from distlimit_async._core.decision import Decision
-from distlimit_async._core.errors import BackendUnavailable
-from distlimit_async._core.messages import Change
-from distlimit_async.backends.base import undoing
+from distlimit_async._core.changes import Changes
 from distlimit_async.backends.redis.script.codec import (
     Codec,
     Heading,
-    Request,
+    RedisRequest,
     adjustment,
-    read_wake_up,
 )
+from distlimit_async.backends.redis.script.replies import read_wake_up
 from distlimit_async.backends.redis.transport.command import Command, commands_for, fail
 from distlimit_async.backends.redis.transport.failures import translate
 from distlimit_async.backends.redis.transport.pipe import Pipe
@@ -26,12 +23,13 @@ from distlimit_async.backends.redis.transport.pool import Pool
 from distlimit_async.backends.redis.transport.settings import Settings
 from distlimit_async.backends.redis.transport.target import Target
 from distlimit_async.backends.redis.transport.wire import log_in
+from distlimit_async.errors import BackendUnavailable
 
 
 class Link:
     """Routes requests to pipes. Here there is one; subclasses find theirs."""
 
-    submit: Callable[[Request], None]
+    submit: Callable[[RedisRequest], None]
     # If so, only keys with the same `shard_of` may share a run of the script.
     is_sharded = False
 
@@ -65,12 +63,12 @@ class Link:
     def shard_of(self, hash_tag: str) -> Hashable:
         return hash_tag
 
-    def is_down(self, request: Request) -> bool:
+    def is_down(self, request: RedisRequest) -> bool:
         """Whether the breaker is open for the node that this request would go to."""
         return any(map(self.settings.breaker.is_open, self.pipes))
 
-    def post(self, codec: Codec, changes: Sequence[Change]) -> None:
-        """Submit changes in one shard, whose answer nobody waits for."""
+    def post(self, codec: Codec, changes: Changes) -> None:
+        """Submit changes in one shard, whose result nobody waits for, even if this is closing."""
         future = self.loop.create_future()
         future.cancel()
         with suppress(BackendUnavailable):
@@ -85,21 +83,16 @@ class Link:
             )
             pipe.subscribe(self.settings.channel, self._heard, self._wake_all)
 
-    def split(self, batch: list[Request]) -> list[Command]:
+    def split(self, batch: list[RedisRequest]) -> list[Command]:
         """The runs of the script that a batch needs."""
         if not self.is_sharded:
             return commands_for(batch)
-        by_shard: dict[int, list[Request]] = {}
+        by_shard: dict[int, list[RedisRequest]] = {}
         for request in batch:
             by_shard.setdefault(request.shard, []).append(request)
         return [command for requests in by_shard.values() for command in commands_for(requests)]
 
-    def orphaned(self, request: Request, decision: Decision) -> None:
-        """Take back a `take` whose caller has gone: on this link, even if it is closing."""
-        if changes := undoing(request.keys, request.costs, decision):
-            self.post(request.codec, changes)
-
-    def out_of_date(self, request: Request, server_time: int) -> None:
+    def out_of_date(self, request: RedisRequest, server_time: int) -> None:
         """The call did not run, because a calendar was given the wrong dates."""
         self.settings.clock.correct(server_time)
         try:

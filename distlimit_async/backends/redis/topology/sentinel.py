@@ -15,8 +15,7 @@ from typing import NamedTuple
 
 from redis.exceptions import ResponseError
 
-from distlimit_async._core.errors import BackendMisconfigured, BackendUnavailable, LimiterError
-from distlimit_async.backends.redis.script.codec import Request
+from distlimit_async.backends.redis.script.codec import RedisRequest
 from distlimit_async.backends.redis.topology.directory import Directory
 from distlimit_async.backends.redis.topology.sources import Source, ask_all, query
 from distlimit_async.backends.redis.transport.command import Command
@@ -25,6 +24,7 @@ from distlimit_async.backends.redis.transport.pipe import Pipe
 from distlimit_async.backends.redis.transport.pool import Pool
 from distlimit_async.backends.redis.transport.subscriber import Subscriber
 from distlimit_async.backends.redis.transport.target import Address, node_name
+from distlimit_async.errors import BackendMisconfigured, BackendUnavailable, LimiterError
 
 # All in seconds.
 _RECHECK = 1.0  # between look-ups while there are calls, as an announcement may be missed
@@ -80,12 +80,12 @@ class SentinelLink(Directory):
         await super().aclose()
         await asyncio.gather(*(sentinel.aclose() for sentinel in self._sentinels))
 
-    def split(self, batch: list[Request]) -> list[Command]:
+    def split(self, batch: list[RedisRequest]) -> list[Command]:
         if self.loop.time() >= self._looked_up_at + _RECHECK:
             self.suspect()
         return super().split(batch)
 
-    def _pipe_for(self, request: Request) -> Pipe:
+    def _pipe_for(self, request: RedisRequest) -> Pipe:
         return self._primary
 
     def _adopt(self, view: Address) -> set[Pipe]:

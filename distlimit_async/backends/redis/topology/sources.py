@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 from redis.asyncio import ConnectionPool
 from redis.exceptions import ResponseError
 
-from distlimit_async._core.errors import BackendMisconfigured, LimiterError
 from distlimit_async.backends.redis.transport.failures import no_answer, translate
 from distlimit_async.backends.redis.transport.overdue import Overdue
 from distlimit_async.backends.redis.transport.pool import Pool
 from distlimit_async.backends.redis.transport.target import Address, node_name
 from distlimit_async.backends.redis.transport.watchdog import TURNS_TO_CONNECT, Watchdog
+from distlimit_async.errors import BackendMisconfigured, LimiterError
 
 T = TypeVar("T")
 Question = Callable[["Source"], Coroutine[Any, Any, T]]

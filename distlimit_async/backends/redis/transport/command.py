@@ -6,10 +6,10 @@ from typing import Any
 
 import hiredis
 
-from distlimit_async._core.errors import LimiterError, own_copy
-from distlimit_async._core.messages import StoredKey
 from distlimit_async.backends.redis.script.assembly import Script
-from distlimit_async.backends.redis.script.codec import Heading, Request, encode
+from distlimit_async.backends.redis.script.codec import Heading, RedisRequest, encode
+from distlimit_async.calls import StoredKey
+from distlimit_async.errors import LimiterError
 
 _pack: Callable[[Any], bytes] = hiredis.pack_command  # whose stub allows one word only
 _ASKING = _pack(("ASKING",))
@@ -17,7 +17,7 @@ _ASKING = _pack(("ASKING",))
 
 @dataclass(slots=True)
 class Command:
-    requests: list[Request]  # with one script, and in one shard
+    requests: list[RedisRequest]  # with one script, and in one shard
     script: Script
     load: bool = False  # send the script's text
     asking: bool = False  # follow a cluster's ASK
@@ -33,7 +33,7 @@ class Command:
         return _ASKING + packed if self.asking else packed
 
 
-def commands_for(requests: list[Request]) -> list[Command]:
+def commands_for(requests: list[RedisRequest]) -> list[Command]:
     """The runs for the requests of one shard. Calls that have a key in common stay in order."""
     script = requests[0].codec.script
     for request in requests:
@@ -42,12 +42,15 @@ def commands_for(requests: list[Request]) -> list[Command]:
     return [Command(requests, script)]
 
 
-def _by_script(requests: Sequence[Request]) -> list[Command]:
+def _by_script(requests: Sequence[RedisRequest]) -> list[Command]:
     commands: list[Command] = []
     last_for_script: dict[Script, int] = {}
     last_for_key: dict[tuple[str, StoredKey], int] = {}
     for request in requests:
-        script, keys = request.codec.script, [(request.codec.head, key) for key in request.keys]
+        script, keys = (
+            request.codec.script,
+            [(request.codec.head, key) for key in request.call.keys],
+        )
         number = last_for_script.get(script, -1)
         if number < max(last_for_key.get(key, 0) for key in keys):
             number = last_for_script[script] = len(commands)
@@ -57,7 +60,6 @@ def _by_script(requests: Sequence[Request]) -> list[Command]:
     return commands
 
 
-def fail(requests: Iterable[Request], error: LimiterError, may_have_run: bool = False) -> None:
+def fail(requests: Iterable[RedisRequest], error: LimiterError, may_have_run: bool = False) -> None:
     for request in requests:
-        if not request.future.done():
-            request.future.set_exception(own_copy(error, may_have_run))
+        request.fail(error, may_have_run)

@@ -9,7 +9,7 @@ import ssl
 
 from redis import exceptions
 
-from distlimit_async._core.errors import BackendMisconfigured, BackendUnavailable, LimiterError
+from distlimit_async.errors import BackendMisconfigured, BackendUnavailable, LimiterError
 
 REDIRECTS = ("MOVED", "ASK", "TRYAGAIN")
 

@@ -18,9 +18,9 @@ from typing import Any, Protocol
 from redis.asyncio.connection import AbstractConnection
 from redis.exceptions import ResponseError
 
-from distlimit_async._core.errors import BackendUnavailable, LimiterError
 from distlimit_async.backends.redis.script.assembly import Script
-from distlimit_async.backends.redis.script.codec import ADJUST, Heading, Receiver, Request, deliver
+from distlimit_async.backends.redis.script.codec import Heading, RedisRequest
+from distlimit_async.backends.redis.script.replies import Receiver, deliver
 from distlimit_async.backends.redis.transport.command import Command, fail
 from distlimit_async.backends.redis.transport.failures import (
     REDIRECTS,
@@ -39,6 +39,7 @@ from distlimit_async.backends.redis.transport.watchdog import (
     Watchdog,
 )
 from distlimit_async.backends.redis.transport.wire import Relay, Wire, take_over
+from distlimit_async.errors import BackendUnavailable, LimiterError
 
 _SMALLEST_BATCH = 16  # a smaller one is not worth splitting off
 _LARGEST_BATCH = 64  # a larger one saves little, and keeps Redis from its other clients
@@ -50,7 +51,7 @@ class Router(Receiver, Protocol):
 
     heading: Heading
 
-    def split(self, batch: list[Request]) -> list[Command]: ...
+    def split(self, batch: list[RedisRequest]) -> list[Command]: ...
     def redirect(self, command: Command, reply: ResponseError, pipe: "Pipe") -> None: ...
     def suspect(self) -> None: ...
     def absorbs(self, command: Command, reply: ResponseError, pipe: "Pipe") -> bool: ...
@@ -66,7 +67,7 @@ class Pipe:
         self._loop = asyncio.get_running_loop()
         self._watchdog = Watchdog(settings.timeout, self._time_out)
 
-        self._queue: list[Request] = []
+        self._queue: list[RedisRequest] = []
         self._again: list[Command] = []
         self._in_flight: deque[Command] = deque()
         self._calls_in_flight = 0
@@ -87,7 +88,7 @@ class Pipe:
     def is_idle(self) -> bool:
         return not (self._queue or self._again or self._in_flight or self._connecting)
 
-    def submit(self, request: Request) -> None:
+    def submit(self, request: RedisRequest) -> None:
         if self._down:
             self._settings.breaker.admit(self.node)
         self._queue.append(request)
@@ -182,7 +183,7 @@ class Pipe:
             return commands
         requests = self._queue[:_LARGEST_BATCH]
         del self._queue[:_LARGEST_BATCH]
-        wanted = [r for r in requests if not r.future.done() or r.verb == ADJUST]
+        wanted = [request for request in requests if request.is_wanted]
         return self._router.split(wanted) if wanted else []
 
     def _receive(self, reply: Any) -> None:

@@ -48,7 +48,8 @@ class Pool(ConnectionPool):
             kept["socket_keepalive_options"] = kept.get("socket_keepalive_options") or {
                 getattr(socket, name): n for name, n in _KEEPALIVE.items() if hasattr(socket, name)
             }
-        super().__init__(**kept, protocol=2, socket_timeout=None)
+        # The pipe has its own deadline, which does not take a busy event loop for an outage.
+        super().__init__(**kept, protocol=2, socket_timeout=None, socket_connect_timeout=None)
         self._first: AbstractConnection | None = like._first if like else None
         self._made: list[AbstractConnection] = []
         self._free: list[AbstractConnection] = []

@@ -13,8 +13,8 @@ from redis.asyncio import ConnectionPool, Redis, RedisCluster
 from redis.asyncio.connection import Connection, SSLConnection, parse_url
 from redis.asyncio.sentinel import SentinelConnectionPool
 
-from distlimit_async._core.errors import BackendMisconfigured
 from distlimit_async.backends.redis.transport.pool import Pool
+from distlimit_async.errors import BackendMisconfigured
 
 Address = tuple[str, int]
 

@@ -1,4 +1,4 @@
-"""A deadline on silence, which a blocked event loop does not bring closer."""
+"""A deadline on silence, which a stalled event loop does not bring closer."""
 
 import asyncio
 from collections.abc import Callable

@@ -19,14 +19,14 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
-from typing import Any
 
+from distlimit_async._core.changes import Change, GiveBack, Renew
 from distlimit_async._core.clock import Clock
-from distlimit_async._core.errors import BackendUnavailable, LimiterError
 from distlimit_async._core.forks import restart_after_fork
-from distlimit_async._core.messages import Change, StoredKey, Verb
-from distlimit_async.backends.background import background
-from distlimit_async.backends.base import Plan, Receipts
+from distlimit_async.backends.background import background, started
+from distlimit_async.backends.counts import Counts
+from distlimit_async.calls import Limit, Receipt, StoredKey
+from distlimit_async.errors import has_not_run
 from distlimit_async.units import FOREVER, MILLISECOND, SECOND
 
 _TICKS_IN_A_LEASE, TICKS_TO_RENEWAL = 30, 10
@@ -45,11 +45,11 @@ class LeaseState(Enum):
 class Lease:
     """One permit's slots under one limit."""
 
-    plan: Plan  # on the backend itself, so its verbs do not block
+    counts: Counts  # the backend's own, whose verbs do not block
     index: int  # of the limit
     key: StoredKey
     slots: int
-    receipt: Any
+    receipt: Receipt
     expires_at: int  # by the steady clock
     on_lost: Callable[["Lease"], None]
     state: LeaseState = LeaseState.HELD
@@ -58,14 +58,19 @@ class Lease:
     due_at: int | None = None  # if it is scheduled
 
     @property
-    def span(self) -> int:
-        return self.plan.limits[self.index].strategy.span
+    def limit(self) -> Limit:
+        return self.counts.limits[self.index]
 
-    def change(self, verb: Verb, slots: int = 0) -> Change:
-        """`slots`, if given, is the total of all the leases on this receipt that it is for."""
-        slots = slots or self.slots
-        held = slots if self.can_give_back else 0
-        return Change(verb, self.index, self.key, slots, self.receipt, held)
+    @property
+    def span(self) -> int:
+        return self.limit.strategy.span
+
+    def renewal(self, slots: int) -> Renew:
+        """`slots` is the total of all the leases on this receipt that the change is for."""
+        return Renew(self.index, self.key, slots, self.receipt, slots if self.can_give_back else 0)
+
+    def release(self, slots: int) -> GiveBack:
+        return GiveBack(self.index, self.key, slots, self.receipt, held=slots)
 
 
 class Renewer:
@@ -88,7 +93,7 @@ class Renewer:
             self._lose(lease)
         return lease.state is LeaseState.LOST
 
-    def begin_release(self, lease: Lease) -> tuple[bool, Change | None]:
+    def begin_release(self, lease: Lease) -> tuple[bool, GiveBack | None]:
         """Return whether it was held until now, and the change that frees its slots.
 
         There is no change if it has been made already, or must wait for a renewal's answer.
@@ -102,8 +107,8 @@ class Renewer:
             self._unschedule(lease)
             if lease.is_on_its_way or not lease.can_give_back:
                 return was_held, None
-            change, lease.can_give_back = lease.change("settle"), False
-            return was_held, change
+            lease.can_give_back = False
+            return was_held, lease.release(lease.slots)
 
     def release_failed(self, lease: Lease) -> None:
         """Its release is known not to have run, so it can be tried again."""
@@ -143,7 +148,7 @@ class Renewer:
         return due
 
     def _call_at_next_due(self) -> None:
-        background.post(self._set_timer)
+        background.call(self._set_timer)
 
     def _set_timer(self) -> None:
         if self._timer is not None:
@@ -165,39 +170,37 @@ class Renewer:
         """
         now, lost = self.clock.steady(), []
         # By count, and then by charge: leases that were renewed together have become one charge.
-        counts: dict[tuple[Verb, Plan, int, StoredKey], dict[object, list[Lease]]] = {}
+        counts: dict[tuple[bool, Counts, int, StoredKey], dict[object, list[Lease]]] = {}
         with self._lock:
             for lease in leases:
                 is_to_release = lease.state is LeaseState.RELEASED and lease.can_give_back
                 if (lease.state is LeaseState.HELD or is_to_release) and now < lease.expires_at:
                     lease.is_on_its_way = True
-                    verb: Verb = "settle" if is_to_release else "renew"
-                    charges = counts.setdefault((verb, lease.plan, lease.index, lease.key), {})
+                    count = is_to_release, lease.counts, lease.index, lease.key
+                    charges = counts.setdefault(count, {})
                     charges.setdefault((id(lease.receipt), lease.can_give_back), []).append(lease)
                 else:
                     lost.append(lease)
-        for (verb, *_), charges in counts.items():
+        for (is_to_release, *_), charges in counts.items():
             groups = list(charges.values())
             for start in range(0, len(groups), _MOST_IN_A_CALL):
-                self._send(verb, groups[start : start + _MOST_IN_A_CALL], now)
+                self._send(is_to_release, groups[start : start + _MOST_IN_A_CALL], now)
         for lease in lost:
             self._lose(lease)
 
-    def _send(self, verb: Verb, groups: list[list[Lease]], now: int) -> None:
-        changes = [group[0].change(verb, sum([each.slots for each in group])) for group in groups]
-        answer: asyncio.Future[Receipts]
-        try:
-            answer = asyncio.ensure_future(groups[0][0].plan.adjust(changes))  # type: ignore[arg-type]
-        except LimiterError as error:
-            answer = asyncio.Future()
-            answer.set_exception(error)
+    def _send(self, is_release: bool, groups: list[list[Lease]], now: int) -> None:
+        changes: list[Change[Receipt | None]] = []
+        for group in groups:
+            slots = sum([lease.slots for lease in group])
+            changes.append(group[0].release(slots) if is_release else group[0].renewal(slots))
+        answer = started(lambda: groups[0][0].counts.adjust(changes))
         answer.add_done_callback(partial(self._answered, groups, now))
 
     def _answered(
-        self, groups: list[list[Lease]], sent_at: int, answer: "asyncio.Future[Receipts]"
+        self, groups: list[list[Lease]], sent_at: int, answer: asyncio.Future[list[Receipt | None]]
     ) -> None:
         error = answer.exception()
-        receipts = [None] * len(groups) if error else answer.result()
+        receipts: list[Receipt | None] = [None] * len(groups) if error else answer.result()
         # The charges of one call are made at one instant, so any of their receipts serves for all.
         shared = next(filter(None, receipts), None)
         released, refused = [], []
@@ -208,7 +211,7 @@ class Renewer:
                     if error:
                         lease.can_give_back &= has_not_run(error)
                         self._schedule(lease, 1, self.clock.steady())
-                    elif receipt is None:  # which is also the answer to a release
+                    elif receipt is None or shared is None:  # which is also the answer to a release
                         lease.can_give_back = False
                         refused.append(lease)
                     else:
@@ -228,8 +231,3 @@ class Renewer:
         self._due: dict[int, dict[Lease, None]] = defaultdict(dict)  # by the instant of a tick
         self.next_due = FOREVER
         self._timer = None
-
-
-def has_not_run(error: BaseException) -> bool:
-    """Whether a call that failed is sure to have changed nothing."""
-    return isinstance(error, BackendUnavailable) and not error._may_have_run

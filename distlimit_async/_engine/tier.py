@@ -1,0 +1,23 @@
+"""One set of limits, ready for calls."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from distlimit_async._core.policy import Policy
+from distlimit_async._engine.gate import Gate
+from distlimit_async._engine.reporter import Reporter
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Tier:
+    """What a call meets on its way, in order. Limiters with equal limits can share one."""
+
+    policy: Policy
+    gate: Gate
+    reporter: Reporter
+
+
+class HasTier(Protocol):
+    """A limiter. `update` gives it another tier, perhaps while a call waits."""
+
+    _tier: Tier

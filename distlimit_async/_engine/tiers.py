@@ -1,0 +1,67 @@
+"""Makes a limiter's tiers, and keeps them ready, because a service may ask for one per request."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+
+from distlimit_async._core.cache import Cache
+from distlimit_async._core.policy import Amounts, Limits, Policy
+from distlimit_async._engine.gate import Gate, OutagePolicy
+from distlimit_async._engine.options import Options
+from distlimit_async._engine.reporter import Reporter
+from distlimit_async._engine.tier import Tier
+from distlimit_async.backends.counts import Counts
+from distlimit_async.calls import Limit
+from distlimit_async.strategies import Strategy
+
+_MOST_TIERS = 32_768  # Each customer may have a cycle and an amount of their own.
+
+
+class Tiers:
+    def __init__(
+        self,
+        options: Options,
+        on_outage: OutagePolicy,
+        prepare: Callable[[Sequence[Limit]], Counts],
+    ) -> None:
+        self._options, self._on_outage, self._prepare = options, on_outage, prepare
+        self._cache: Cache[Tier] = Cache(_MOST_TIERS)
+
+    def for_policy(self, policy: Policy) -> Tier:
+        options = self._options
+        gate = Gate(policy, options.backend, self._prepare(policy.limits), self._on_outage)
+        reporter = Reporter(policy.limits, options.observers, options.warn_at)
+        return Tier(policy, gate, reporter)
+
+    def new(self, limits: Limits) -> Tier:
+        return self.for_policy(Policy(self._options.name, limits, self._options.strategy))
+
+    def with_limits(self, limits: Limits) -> Tier:
+        identity = _identity(limits)
+        return self._cache.get(identity) or self._cache.add(identity, self.new(limits))
+
+    def with_amounts(self, parent: Tier, amounts: Amounts) -> Tier:
+        identity: tuple[object, ...] = (parent,)
+        if type(amounts) is dict or isinstance(amounts, Mapping):
+            for name, amount in amounts.items():
+                identity += name, amount, type(amount)  # as True == 1, but is no amount
+        else:
+            identity += amounts, type(amounts)
+        try:
+            tier = self._cache.get(identity)
+        except TypeError:  # What cannot be hashed is refused below.
+            tier = None
+        return tier or self._cache.add(
+            identity, self.for_policy(parent.policy.with_amounts(amounts))
+        )
+
+
+def _identity(limits: object) -> Hashable:
+    """A value that is equal for equal limits. What is not valid gets one that no tier has."""
+    if isinstance(limits, str):
+        return limits
+    if isinstance(limits, Strategy):
+        return type(limits), limits.shape, limits.limit, limits.capacity, repr(limits.options)
+    if isinstance(limits, list | tuple):
+        return list, *map(_identity, limits)
+    if isinstance(limits, Mapping):
+        return dict, *limits, *map(_identity, limits.values())
+    return None

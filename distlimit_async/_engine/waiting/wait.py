@@ -1,0 +1,145 @@
+"""A waiter's loop of sleeping and asking. It runs in the caller's own task or thread."""
+
+from dataclasses import replace
+
+from distlimit_async._core.rules.standing import OVERDUE
+from distlimit_async._engine.gate import Unanswered
+from distlimit_async._engine.tier import Tier
+from distlimit_async._engine.waiting.scheduler import Scheduler
+from distlimit_async._engine.waiting.waiter import ADMITTED, BOOKED, SLEEPING, Waiter
+from distlimit_async.calls import Answer, Call, Terms
+from distlimit_async.units import SECOND
+
+_TIME_TO_CATCH_UP = SECOND  # for which a waiter that has slept past its deadline may stay
+
+
+class _GivesUp(Exception):
+    """A waiter can wait no longer. It carries the backend's denial, if there is one."""
+
+    def __init__(self, denial: Answer | None = None) -> None:
+        self.denial = denial
+
+
+async def refuse(scheduler: Scheduler, tier: Tier, call: Call) -> Answer:
+    """Deny a call because of the waiters before it, with an estimate that counts them."""
+    ahead = scheduler.owed_before(tier.policy, call)
+    terms = Terms(call.terms.priority, scheduler.owner, ahead=ahead)
+    estimate = await tier.gate.ask(call.with_terms(terms), write=False)
+    if isinstance(estimate, Unanswered) and not estimate.allowed:
+        return estimate
+    denial = estimate.as_verdict()
+    denial.allowed, denial.statuses = False, [replace(s, remaining=0) for s in estimate.statuses]
+    if not denial.wait:
+        denial.statuses[0].wait = 1  # the least that can be said
+    return denial
+
+
+async def wait(scheduler: Scheduler, waiter: Waiter, answer: Answer | None) -> Answer:
+    """Wait until the call is admitted or gives up. `answer` is the backend's first, if any."""
+    try:
+        try:
+            if not scheduler.enter(waiter, answer):
+                raise _GivesUp(answer)
+            return await _until_admitted(scheduler, waiter, answer)
+        finally:
+            scheduler.leave(waiter)
+    except _GivesUp as giving_up:
+        denial = giving_up.denial
+    except BaseException:
+        scheduler.leave(waiter)  # An interrupt may have come just as it was leaving.
+        raise
+    return denial or await refuse(scheduler, waiter.tier, waiter.call)
+
+
+async def _until_admitted(scheduler: Scheduler, waiter: Waiter, answer: Answer | None) -> Answer:
+    """Act on each answer and ask again. There is none before its first ask, or in an outage."""
+    call = waiter.call
+    while True:
+        if answer is not None and answer.allowed:
+            if await _until_due(scheduler, waiter, answer):
+                return answer
+        elif answer is not None:
+            if _is_out_of_reach(scheduler, waiter, answer):
+                raise _GivesUp(answer)
+            scheduler.refused(waiter, answer, call.terms)
+        call = await _until_next_ask(scheduler, waiter)
+        answer = await waiter.tier.gate.ask_in_turn(call)
+        if not isinstance(answer, Unanswered):
+            scheduler.answered(waiter)
+        elif scheduler.rides_out(waiter, answer.outage):
+            answer = None
+
+
+async def _until_next_ask(scheduler: Scheduler, waiter: Waiter) -> Call:
+    """Sleep until the waiter may ask, and return the call with which it does."""
+    clock, last_moment = scheduler.clock, waiter.deadline
+    while True:
+        now = clock.steady()
+        if call := scheduler.begin_asking(waiter, now):
+            return call
+        if waiter.error is not None:
+            raise waiter.error
+        if last_moment is not None and (late := -waiter.time_left(now)) > 0:
+            # If time has leapt, its turn may have come before its deadline, unseen.
+            if last_moment == waiter.deadline and (late > OVERDUE or not clock.is_real):
+                last_moment = now + _TIME_TO_CATCH_UP
+            if now > last_moment or not scheduler.is_catching_up(waiter, now):
+                raise _GivesUp
+        elif waiter.owed_at_entry is not None and waiter.phase is not SLEEPING:
+            await _check_deadline(scheduler, waiter, waiter.owed_at_entry)
+            continue
+        too_late = None if last_moment is None else last_moment + 1
+        await waiter.wakeup.sleep(clock, waiter.ask_at if waiter.phase is SLEEPING else too_late)
+
+
+async def _until_due(scheduler: Scheduler, waiter: Waiter, answer: Answer) -> bool:
+    """Wait for the instant of an admission. Return False if it had to be given back."""
+    clock, is_kept = scheduler.clock, False
+    due = clock.steady() + (answer.turn.delay if answer.turn else 0)
+    # Once it is QUEUED again, an `update` in another thread may replace these.
+    gate, call = waiter.tier.gate, waiter.call
+    try:
+        make_way_at = scheduler.admitted(waiter, answer, due)
+        while not (is_kept := scheduler.may_go(waiter, now := clock.steady(), make_way_at, due)):
+            if waiter.phase not in (BOOKED, ADMITTED):
+                break
+            until = make_way_at if now < make_way_at else due if now < due else None
+            await waiter.wakeup.sleep(clock, until)
+        return is_kept
+    finally:
+        if not is_kept:
+            gate.undo(call, answer)
+
+
+async def _check_deadline(scheduler: Scheduler, waiter: Waiter, mark: list[int]) -> None:
+    """Give up now if the calls before a queued waiter put its turn beyond its deadline."""
+    gate = waiter.tier.gate
+
+    async def too_late_for(forecast: Call | None) -> Answer | None:
+        estimate = await gate.ask(forecast, write=False) if forecast else None
+        if estimate is None or isinstance(estimate, Unanswered):  # It may yet ride out an outage.
+            return None
+        return estimate if _is_out_of_reach(scheduler, waiter, estimate) else None
+
+    first = scheduler.forecast(waiter, mark)
+    if first and (denial := await too_late_for(first)):
+        # Any before it that were charged meanwhile have been counted twice, and any that gave up
+        # should not count at all. If there are such, a second estimate decides.
+        second = scheduler.forecast(waiter, mark)
+        if second and sum(second.terms.ahead) >= sum(first.terms.ahead):
+            raise _GivesUp(denial)
+        if second:
+            scheduler.discount(waiter)
+        if denial := await too_late_for(second):
+            raise _GivesUp(denial)
+    if waiter.owed_at_entry is mark:
+        waiter.owed_at_entry = None
+
+
+def _is_out_of_reach(scheduler: Scheduler, waiter: Waiter, answer: Answer) -> bool:
+    if answer.allowed:
+        return False
+    if answer.turn is None:
+        return True  # `on_outage` has refused it.
+    time_left = waiter.time_left(scheduler.clock.steady())
+    return time_left <= 0 or answer.known_wait > time_left

@@ -1,0 +1,68 @@
+"""The verbs that a backend gives a limiter."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Sequence
+
+from distlimit_async._core.changes import Change, Changes, Result, undoing
+from distlimit_async.calls import Answer, Call, Keys, Limit
+
+
+class Counts(ABC):
+    """A backend's counts under 1 to 32 limits, with all that does not depend on a call worked out.
+
+    Each verb is one atomic step, and is always awaited.
+    """
+
+    limits: Sequence[Limit]
+    # If so, a request is sent as its verb is called, and the result needs an event loop. If not,
+    # the verb runs when it is awaited, to its end, so blocking code can run it too.
+    suspends = True
+
+    @abstractmethod
+    def take(self, call: Call) -> Awaitable[Answer]:
+        """Charge every limit if all fit; else book or claim, as the call's terms allow."""
+
+    @abstractmethod
+    def peek(self, call: Call) -> Awaitable[Answer]:
+        """The same answer, with nothing written."""
+
+    @abstractmethod
+    def adjust(self, changes: Sequence[Change[Result]]) -> Awaitable[list[Result]]:
+        """Make one or more changes, even if the caller is cancelled, and give their results."""
+
+    @abstractmethod
+    def post(self, changes: Changes) -> None:
+        """Make one or more changes if that is possible, without waiting for the result."""
+
+    @property
+    def on_background_loop(self) -> "Counts":
+        """The counts that the background loop may use, as it does to renew leases."""
+        return self
+
+    def is_down(self, keys: Keys) -> bool:
+        """Whether these keys are known to be out of reach. If so, try them in the background."""
+        return False
+
+    def undo(self, call: Call, answer: Answer) -> None:
+        """Take back what a `take` did."""
+        if changes := undoing(call, answer):
+            self.post(changes)
+
+    async def wait_for(self, call: Call, reply: Awaitable[Answer]) -> Answer:
+        """Await what `take` returned, and `abandon` it on a cancellation."""
+        try:
+            return await reply
+        except asyncio.CancelledError:
+            self.abandon(call, reply)
+            raise
+
+    def abandon(self, call: Call, reply: Awaitable[Answer]) -> None:
+        """The caller of a `take` was cancelled, perhaps in the tick that brought its answer.
+
+        An answer that comes later is undone as it is delivered: see request.py.
+        """
+        if isinstance(reply, asyncio.Future):
+            reply.cancel()
+            if not reply.cancelled() and not reply.exception():
+                self.undo(call, reply.result())

@@ -1,0 +1,58 @@
+"""Renews leases in process, where that needs no thread."""
+
+from collections.abc import Iterable
+
+from distlimit_async._core.changes import Charge
+from distlimit_async._core.stepping import run_blocking
+from distlimit_async.backends.leases import TICKS_TO_RENEWAL, Lease, LeaseState, Renewer
+from distlimit_async.calls import Limit, StoredKey
+from distlimit_async.units import FOREVER
+
+
+class InProcessRenewer(Renewer):
+    """Only calls can see the slots, so each call renews what is due before it runs.
+
+    The holder cannot have died, so a lease that has expired in the meantime is simply taken again.
+    """
+
+    def hold(self, lease: Lease) -> None:
+        lease.expires_at = FOREVER
+        with self._lock:
+            self._schedule(lease, TICKS_TO_RENEWAL, self.clock.now())
+
+    def catch_up(self) -> None:
+        with self._lock:
+            now = self.clock.now()  # by which the store ends leases, even if it leaps
+            due = self._take_due(now) if now >= self.next_due else []
+            for lease in due:
+                if lease.state is LeaseState.HELD:
+                    run_blocking(_renew(lease))
+                    self._schedule(lease, TICKS_TO_RENEWAL, now)
+        for lease in due:
+            if lease.state is LeaseState.DROPPED:
+                self._lose(lease)
+
+    def forget(self, resets: Iterable[tuple[Limit, StoredKey]]) -> None:
+        """These counts are being reset, so their leases are lost."""
+        counts = {_identity(limit, key) for limit, key in resets}
+        with self._lock:
+            leases = [lease for each in self._due.values() for lease in each] if counts else []
+            lost = [each for each in leases if _identity(each.limit, each.key) in counts]
+            for lease in lost:
+                self._unschedule(lease)
+        for lease in lost:
+            self._lose(lease)
+
+    def _call_at_next_due(self) -> None:
+        pass
+
+
+async def _renew(lease: Lease) -> None:
+    (receipt,) = await lease.counts.adjust([lease.renewal(lease.slots)])
+    if receipt is None:
+        (receipt,) = await lease.counts.adjust([Charge(lease.index, lease.key, lease.slots)])
+    lease.receipt = receipt
+
+
+def _identity(limit: Limit, key: StoredKey) -> object:
+    return limit.namespace, limit.name, limit.strategy.shape, key

@@ -1,0 +1,43 @@
+"""A verb on its way to a store in a batch, and how its outcome reaches its caller."""
+
+from asyncio import Future
+from typing import Any
+
+from distlimit_async._core.changes import Changes, undoing
+from distlimit_async.calls import Answer, Call
+from distlimit_async.errors import BackendUnavailable, LimiterError
+
+
+class Request:
+    """A take, a peek or an adjustment. Its future is cancelled if nobody waits for it.
+
+    A take or a peek whose caller has gone is dropped if it has not left, and is otherwise undone.
+    An adjustment is always made.
+    """
+
+    future: Future[Any]  # of an answer, or of the changes' results
+    call: Call  # For an adjustment it has the key of each change, and no costs.
+    changes: Changes = ()
+
+    @property
+    def is_wanted(self) -> bool:
+        return not self.future.done() or bool(self.changes)
+
+    def succeed(self, result: object) -> Changes:
+        """Deliver the result. If the caller has gone, return the changes that undo it."""
+        if not self.future.done():
+            self.future.set_result(result)
+        elif isinstance(result, Answer):
+            return undoing(self.call, result)
+        return ()
+
+    def fail(self, error: Exception, may_have_run: bool = False) -> None:
+        """Deliver an error. One of ours is copied, or it would collect every caller's traceback."""
+        if self.future.done():
+            return
+        if isinstance(error, LimiterError):
+            cause, error = error.__cause__, type(error)(*error.args)
+            error.__cause__ = cause
+        if isinstance(error, BackendUnavailable):
+            error._may_have_run = may_have_run
+        self.future.set_exception(error)
