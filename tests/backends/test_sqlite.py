@@ -182,3 +182,13 @@ def test_the_file_is_whole_after_a_kill_in_mid_write(path):
         assert before < answered.value <= METER.limit - left["a"] <= answered.value + kills
     with other_connection(path) as other:
         assert other.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
+
+
+async def test_a_row_that_is_not_even_text_fails_no_other_key(tmp_path):
+    async with SQLiteBackend(tmp_path / "limits.db", timeout=30) as backend:
+        limiter = AsyncLimiter("5/hour", backend, name="n")
+        await limiter.try_acquire("k")
+        with closing(sqlite3.connect(backend.path)) as other, other:
+            other.execute("UPDATE distlimit SET value = x'ff0022' WHERE id LIKE 'n|k|%'")
+        error, sound = await asyncio.gather(*map(limiter.peek, "kj"), return_exceptions=True)
+        assert (type(error), sound.remaining) == (BackendMisconfigured, 5)
