@@ -128,11 +128,13 @@ def test_the_release_section_measures_both_versions(redis_url):
         release.checkout()
     except release.NoHistory as error:
         pytest.skip(str(error))
-    rates, sizes = release.release(redis_url, QUICK._replace(cases=["64", "bytes"]))
+    by_rule, rates, sizes = release.release(redis_url, QUICK._replace(cases=["64", "llm", "bytes"]))
+    assert column(by_rule, "Rule") == ["An LLM call, settled"]
+    assert all_positive(by_rule, "Decisions/s", "In 1.1.0")
     assert column(rates, "Case") == ["Redis, 64 tasks"]
-    assert all_positive(rates, "Decisions/s", "In 1.0.0")
+    assert all_positive(rates, "Decisions/s", "In 1.1.0")
     assert column(sizes, "Where") == ["Redis", "process"]
-    assert all_positive(sizes, "Bytes for a key", "In 1.0.0")
+    assert all_positive(sizes, "Bytes for a key", "In 1.1.0")
 
 
 def test_a_waiting_case_gives_each_tenants_share(capsys):
@@ -171,7 +173,7 @@ def test_a_pause_that_never_ends_is_the_longest():
 async def test_todays_code_is_not_passed_off_as_the_release(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)  # so that the path is restored afterwards
     with pytest.raises(RuntimeError, match="wanted the library in"):
-        await released(Rule("log", 1, 1), None, home=tmp_path)
+        await released(tmp_path, OURS.build, Rule("log", 1, 1), None)
 
 
 def test_denials_are_not_passed_off_as_admissions():

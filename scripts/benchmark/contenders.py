@@ -99,15 +99,18 @@ async def ours(
     )
 
 
-async def released(rule: Rule, url: str | None, *, home: Path) -> Calls:
-    """This library as it is in the folder `home`. The process must not have imported it yet."""
+async def released(
+    home: Path, build: Callable[..., Awaitable[Calls]], rule: Any, url: str | None
+) -> Calls:
+    """`build`, on this library as it is in `home`. The process must not have imported it yet."""
     sys.path.insert(0, str(home))
     import distlimit_async
 
     if not Path(distlimit_async.__file__).is_relative_to(home):
         raise RuntimeError(f"wanted the library in {home}, but got {distlimit_async.__file__}")
-    # The name keeps its counts apart from today's, and is as long, so that bytes compare.
-    return await ours(rule, url, name="old")
+    # The prefix keeps its counts apart from today's, and is as long, so that bytes compare.
+    distlimit_async.RedisBackend = partial(distlimit_async.RedisBackend, prefix="ol")
+    return await build(rule, url)
 
 
 def blocking_calls(function: Callable[[str], Any], denied: Callable[[Any], bool] = not_) -> Calls:

@@ -1,18 +1,19 @@
-"""One plain limit in today's code and in the release: decisions a second, and bytes for a key."""
+"""Today's code beside the release: decisions a second, and bytes for a key."""
 
 import io
 import subprocess
 import zipfile
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
-from . import memory, speed
+from . import memory, rules, speed, workloads
 from .contenders import ALGORITHMS, OURS, Contender, released
-from .race import Options, race, roomy
+from .race import Options, Result, race, roomy
 from .report import table, times
 from .worker import ROOT
 
-VERSION, COMMIT = "1.0.0", "098fedc"
+VERSION, COMMIT = "1.1.0", "1ed4ec3"
 CASES = ["process", "1", "64", "bytes"]
 
 
@@ -35,13 +36,33 @@ def checkout() -> Path:
     return home
 
 
+def in_the_release(contender: Contender) -> Contender:
+    return Contender(VERSION, partial(released, checkout(), contender.build), peer=False)
+
+
 def release(url: str, options: Options) -> Iterator[str]:
-    both = [OURS, Contender(VERSION, released, peer=False).using(home=checkout())]
+    both = [OURS, in_the_release(OURS)]
     chosen = options.chosen(CASES)
     if loads := [speed.CASES[name] for name in chosen if name != "bytes"]:
+        yield rule_rates(loads, url, options)
         yield rates(both, loads, url, options)
     if "bytes" in chosen:
         yield sizes(both, url, options)
+
+
+def rule_rates(loads: Sequence[speed.Case], url: str, options: Options) -> str:
+    both, rows = [workloads.OURS, in_the_release(workloads.OURS)], []
+    for case in loads:
+        store = url if case.redis else None
+        for title, workload in map(rules.RULES.get, options.chosen(rules.RULES)):
+            rule = workload(roomy("log", options).limit)
+            today, old = race(both, rule, options, url=store, tasks=case.tasks)
+            rows.append([case.title, title, *figures(today, old)])
+    return table(["Case", "Rule", "Decisions/s", f"In {VERSION}", "Ratio"], rows)
+
+
+def figures(today: Result, old: Result) -> list[str]:
+    return [f"{today.rate:,.0f}", f"{old.rate:,.0f}", times(today.over(old))]
 
 
 def rates(
@@ -52,8 +73,7 @@ def rates(
         store = url if case.redis else None
         for algorithm in options.algorithms:
             today, old = race(both, roomy(algorithm, options), options, url=store, tasks=case.tasks)
-            cells = [f"{today.rate:,.0f}", f"{old.rate:,.0f}", times(today.over(old))]
-            rows.append([case.title, ALGORITHMS[algorithm], *cells])
+            rows.append([case.title, ALGORITHMS[algorithm], *figures(today, old)])
     return table(["Case", "Algorithm", "Decisions/s", f"In {VERSION}", "Ratio"], rows)
 
 

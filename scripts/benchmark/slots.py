@@ -93,7 +93,7 @@ async def obey(url: str, lease: float) -> AsyncIterator[Any]:
 
 
 def pair(stack: ExitStack, url: str, lease: float, holder_url: str = "") -> tuple[Worker, Worker]:
-    """A process that holds the slot, and another. A worker's loop is blocked between orders."""
+    """A process that holds the slot, and another. A worker's loop is stalled between orders."""
     with Redis.from_url(url) as client:
         client.flushall()
     holder, other = (
@@ -144,7 +144,7 @@ def blocked(url: str) -> Rows:
             kept &= other.step("is it taken")
             time.sleep(0.02)
         kept &= not holder.step("is it lost")
-    yield "A loop that is blocked for three leases keeps its slot", "yes" if kept else "no"
+    yield "A loop that is stalled for three leases keeps its slot", "yes" if kept else "no"
 
 
 def absent(url: str) -> Rows:

@@ -141,7 +141,7 @@ def _work(name, boxes, *arguments):
 
 @contextmanager
 def loaded(urls, tally, seed, make=AsyncLimiter):
-    """Load the stores while the block runs, and then have the tally look for leaked slots.
+    """Load the stores while the `with` statement runs, and then have the tally look for leaked slots.
 
     `make` builds the async limiters. The block gets a function that raises if a process has failed.
     """
