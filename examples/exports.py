@@ -20,13 +20,16 @@ from distlimit_async import (
 async def show(backend):
     limits = {"rate": "10/minute", "running": Concurrency(3, lease=30)}
     exports = AsyncLimiter(limits, backend, name="export")
-    running, most = Counter(), Counter()
+    running, most, all_busy = Counter(), Counter(), asyncio.Event()
 
     @exports.throttle(key=lambda org, fails: org, max_wait=10)
     async def export(org, fails):
         running[org] += 1
         most[org] = max(most[org], running[org])
-        await asyncio.sleep(0.2)  # Stands in for the work.
+        if running.total() == 5:
+            all_busy.set()
+        await all_busy.wait()  # These two lines stand in for the work.
+        await asyncio.sleep(0.05)
         running[org] -= 1
         if fails:
             raise OSError("the disk is full")

@@ -141,9 +141,9 @@ def _work(name, boxes, *arguments):
 
 @contextmanager
 def loaded(urls, tally, seed, make=AsyncLimiter):
-    """Load the stores while the `with` statement runs, and then have the tally look for leaked slots.
+    """Load the stores inside a `with` statement, and then have the tally look for leaked slots.
 
-    `make` builds the async limiters. The block gets a function that raises if a process has failed.
+    `make` builds the async limiters. It gives a function that raises if a process has failed.
     """
     context = multiprocessing.get_context("spawn")
     stop, reports = context.RawValue("b", False), context.SimpleQueue()

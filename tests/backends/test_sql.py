@@ -4,7 +4,6 @@ import asyncio
 import json
 import math
 import pickle
-import time
 from hashlib import sha256
 from random import Random
 
@@ -21,6 +20,7 @@ from distlimit_async import (
 )
 from distlimit_async.backends.sql.batch import Batch
 from tests.backends.test_loops_and_processes import burst, in_children
+from tests.faults.test_leases import renewed
 from tests.support.stores import backend_on, on_sql, query
 from tests.support.timeline import START, admitted
 
@@ -285,14 +285,14 @@ def test_eight_processes_settle_one_ticket_once(store):
     assert asyncio.run(limiter.peek("k", cost=0)).remaining == 30
 
 
-async def test_a_slot_is_kept_while_the_event_loop_is_blocked(store):
-    async with backend_on(store) as backend, backend_on(store) as another:
-        holder = AsyncLimiter(Concurrency(1, lease=1), backend, name="test")
-        async with holder.throttle("k") as permit:
-            busy = asyncio.create_task(holder.peek("k"))
-            for _ in range(2):  # That call is now on its way, and must not hold up the renewals.
-                await asyncio.sleep(0)
-            time.sleep(2)
-            assert not await busy
-            assert not await AsyncLimiter(Concurrency(1, lease=1), another, name="test").peek("k")
-            assert not permit.lost
+async def test_a_slot_is_kept_while_the_event_loop_is_stalled(store, backend, make, clock):
+    holder = make(Concurrency(1, lease=30))
+    async with backend_on(store, clock=clock) as another, holder.throttle("k") as permit:
+        busy = asyncio.create_task(holder.peek("k"))
+        for _ in range(2):  # That call is now on its way, and must not hold up the renewals.
+            await asyncio.sleep(0)
+        for _ in range(4):
+            renewed(permit, clock)
+        assert not await busy
+        assert not await AsyncLimiter(holder.limits["concurrent"], another, name="test").peek("k")
+        assert not permit.lost

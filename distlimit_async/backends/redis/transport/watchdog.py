@@ -10,7 +10,7 @@ TURNS_TO_READ, TURNS_TO_CONNECT = 3, 64  # of the event loop, with room to spare
 class Watchdog:
     """Calls `on_timeout` once `timeout` passes with no `restart`, and the loop has had its turns.
 
-    It checks several times on the way, so a block, however long, uses up only one check. Then it
+    It checks several times on the way, so a stall, however long, uses up only one check. Then it
     lets the loop turn a few more times: no time at all if it is idle, and enough if it is busy.
     """
 
