@@ -239,9 +239,10 @@ class Queues:
         if not waiter.claim:
             return
         self._backend.unwatch(waiter.claim)
-        if claims := [Withdraw(i, waiter.call.keys[i], waiter.claim) for i in waiter.claimed]:
-            waiter.tier.gate.withdraw(claims)
+        claims = [Withdraw(i, waiter.call.keys[i], waiter.claim) for i in waiter.claimed]
         waiter.claim, waiter.claimed, waiter.rank = 0, {}, None
+        if claims:
+            waiter.tier.gate.withdraw(claims)
 
     def _open_key_queue(self, keys: Keys, caller: Caller, tenant: StoredKey | None) -> KeyQueue:
         groups = self.by_keys.setdefault(keys, {})
