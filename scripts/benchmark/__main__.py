@@ -22,6 +22,7 @@ from . import (
     small,
     speed,
     sql,
+    stalls,
     tiers,
     waiting,
 )
@@ -49,6 +50,7 @@ SECTIONS = {
         log.log,
         waiting.waiting,
         queue.queue,
+        stalls.stalls,
         bursts.bursts,
         slots.slots,
         release.release,
