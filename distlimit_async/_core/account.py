@@ -51,7 +51,7 @@ class Account:
         return sum(debit.held for debit in self.debits)
 
     def begin(self, total: int) -> list[Step]:
-        """The steps to this total, entered as done, so that a call meanwhile repeats none."""
+        """The steps to this total. They are entered as done, so a lost reply repeats none."""
         steps: list[Step] = []
         left = total
         for debit in self.debits:
@@ -70,7 +70,7 @@ class Account:
         change, debit = step.change, step.debit
         debit.receipt = receipt
         if isinstance(change, TopUp):
-            last = self._before(debit)
+            last = self.debits[-2]
             if is_brought_along(self._strategy, change.receipt, receipt):
                 debit.held, last.held = debit.held + last.held, 0
             else:
@@ -81,10 +81,10 @@ class Account:
         change, debit = step.change, step.debit
         debit.held += change.cost if isinstance(change, GiveBack) else -change.cost
         if isinstance(change, TopUp):
-            self._before(debit).receipt = change.receipt
+            self.debits[-2].receipt = change.receipt
 
     def compact(self) -> None:
-        """Keep the debits few. No step may be on its way."""
+        """Keep the debits few."""
         self.debits = debits = [debit for debit in self.debits if debit.held]
         if len(debits) <= FEW_DEBITS:
             return
@@ -106,10 +106,6 @@ class Account:
                 last.receipt = None  # until the store says whether it has moved
         self.debits.append(debit := Debit(cost, None))
         return Step(change, debit)
-
-    def _before(self, debit: Debit) -> Debit:
-        position = next(n for n, each in enumerate(self.debits) if each is debit)
-        return self.debits[position - 1]
 
     def _joined(self, older: Debit, newer: Debit, newest: Receipt | None) -> Debit | None:
         first, second = (_if_it_counts(each.receipt, newest) for each in (older, newer))

@@ -5,7 +5,7 @@ from functools import partial
 from time import perf_counter
 from typing import ClassVar, Self
 
-from distlimit_async._engine.gate import OutagePolicy
+from distlimit_async._engine.gate import OutageMode
 from distlimit_async._engine.options import Options
 from distlimit_async._engine.permit import Permit
 from distlimit_async._engine.reporter import publish
@@ -14,7 +14,7 @@ from distlimit_async._engine.terms import TermsReader
 from distlimit_async._engine.tier import HasTier, Tier
 from distlimit_async._engine.tiers import Tiers
 from distlimit_async._engine.waiting.scheduler import Scheduler
-from distlimit_async._engine.waiting.wait import refuse, wait
+from distlimit_async._engine.waiting.wait import deny_behind_waiters, wait
 from distlimit_async._engine.waiting.waiter import Waiter, arrivals
 from distlimit_async._engine.waiting.wakeup import TaskWakeup, Wakeup
 from distlimit_async.backends.base import Backend
@@ -27,14 +27,14 @@ from distlimit_async.units import SECOND
 
 
 class Engine:
-    """What all the tiers of a limiter share: its options, its outage policy and its waiters."""
+    """What all the tiers of a limiter share: its options, its `on_outage` and its waiters."""
 
     permit_type: ClassVar[type[Permit]] = Permit
     wakeup_type: ClassVar[type[Wakeup]] = TaskWakeup
 
     def __init__(self, options: Options) -> None:
         self.options, self._clock = options, options.backend.clock
-        self._on_outage = OutagePolicy(options.backend, options.on_outage, options.shadow)
+        self._on_outage = OutageMode(options.backend, options.on_outage, options.shadow)
         self.scheduler = Scheduler(options.backend, options.max_waiters)
         self.terms = TermsReader(self.scheduler, options)
         self.tiers = Tiers(options, self._on_outage, partial(self.prepare, options.backend))
@@ -53,7 +53,7 @@ class Engine:
     def ask(self, tier: Tier, call: Call, write: bool = True) -> Awaitable[Answer]:
         """The call's first answer: the backend's, unless this process's waiters are in its way."""
         if self.scheduler.waiters and self.scheduler.turns_away(tier.policy, call):
-            return refuse(self.scheduler, tier, call)
+            return deny_behind_waiters(self.scheduler, tier, call)
         return tier.gate.ask(call, write)
 
     def decide(self, tier: Tier, call: Call, answer: Answer, is_peek: bool = False) -> Decision:

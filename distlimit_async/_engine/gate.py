@@ -49,7 +49,7 @@ class Unanswered(Verdict):
     outage: BackendUnavailable = field(kw_only=True)
 
 
-class OutagePolicy:
+class OutageMode:
     """A limiter's `on_outage`, checked, with the backend that a `LocalFallback` counts in."""
 
     def __init__(self, backend: Backend, on_outage: OnOutage, shadow: bool) -> None:
@@ -66,16 +66,16 @@ class OutagePolicy:
                 self.mode = "allow"
 
     def check(self, answer: Answer, can_deny: bool) -> None:
-        """Raise the outage behind a denial, unless the policy is to deny and the verb can."""
+        """Raise the outage behind a denial, unless the mode is to deny and the verb can."""
         if isinstance(answer, Unanswered) and (self.mode == "raise" or not can_deny):
             raise answer.outage
 
 
 class Gate:
-    """One policy's counts, behind the outage policy."""
+    """One policy's counts, behind the `on_outage`."""
 
     def __init__(
-        self, policy: Policy, backend: Backend, counts: Counts, on_outage: OutagePolicy
+        self, policy: Policy, backend: Backend, counts: Counts, on_outage: OutageMode
     ) -> None:
         self.backend, self.counts = backend, counts
         self._policy, self._on_outage = policy, on_outage

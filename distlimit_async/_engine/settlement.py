@@ -1,15 +1,19 @@
 """Bringing what a call was charged to its real total, however often that is tried."""
 
 import logging
+from asyncio import CancelledError, Future
 from collections.abc import Mapping
+from functools import partial
 from operator import attrgetter
 
 from distlimit_async._core.account import Account, Debit, Step, as_numbers
-from distlimit_async._core.changes import Read
 from distlimit_async._engine.tier import Tier
+from distlimit_async.backends.background import started
 from distlimit_async.backends.memory.backend import MemoryCounts
 from distlimit_async.calls import Answer, Call, Receipt
 from distlimit_async.errors import BackendUnavailable, has_not_run
+
+Outcome = Future[BaseException | None]  # of the request that has a caller's totals
 
 _change_of = attrgetter("change")
 _log = logging.getLogger("distlimit_async")
@@ -18,12 +22,15 @@ _log = logging.getLogger("distlimit_async")
 class Settlement:
     """A call's accounts with the backend and, under a `LocalFallback`, with that.
 
+    One request is on its way at a time, and the totals that come meanwhile share the next. Its
+    result is entered whether or not its caller still waits, so a cancellation loses no receipt.
+
     What the backend was never charged because of an outage stays uncharged there. The fallback
     counts whatever of the total the backend does not.
     """
 
     __slots__ = (
-        *("_answer", "_call", "_calls", "_local", "_shared", "_tier", "_totals"),
+        *("_answer", "_call", "_callers", "_local", "_shared", "_tier", "_totals"),
         *("in_doubt", "in_flight"),
     )
 
@@ -33,38 +40,33 @@ class Settlement:
         self._totals: dict[int, int] = {}
         self._shared: dict[int, Account] = {}
         self._local: dict[int, Account] = {}
-        self._calls = 0  # to `settle`, so far
-        self.in_flight = 0  # how many calls are waiting for the backend
+        self._callers: list[Outcome] = []  # whose totals have not been sent yet
+        self.in_flight = False
         self.in_doubt = False  # a reply was lost, so what the backend holds is unknown for good
 
     async def settle(self, totals: Mapping[int, int]) -> bool:
         """Return whether the totals are known to be stored."""
         self._totals.update(totals)
-        self._calls += 1
-        gate, seen = self._tier.gate, None
-        try:
-            # Another call may change the totals while this one waits, and then it looks again.
-            while seen != self._calls and (steps := self._next_steps()):
-                seen = self._calls
-                self.in_flight += 1
-                try:
-                    receipts = await gate.counts.adjust([*map(_change_of, steps)])
-                except Exception as error:
-                    self._failed(steps, error)
-                    raise
-                finally:
-                    self.in_flight -= 1
-                if any(receipts):
-                    self._commit(steps, receipts)
-            if self.in_flight:  # Another call has sent the steps. A read is answered after them.
-                await gate.counts.adjust([Read(0, self._call.keys[0])])
-            return not self.in_doubt and not self.in_flight
-        except BackendUnavailable as outage:
-            _log.warning("could not settle a call to %r: %s", self._tier.reporter.name, outage)
-            return False
-        finally:
-            if gate.fallback:
-                self._settle_locally(gate.fallback)
+        counts = self._tier.gate.counts
+        error: BaseException | None = None
+        if counts.suspends:
+            outcome: Outcome = Future()
+            self._callers.append(outcome)
+            if not self.in_flight:
+                self._send()
+            error = await outcome
+        else:
+            steps, receipts = self._next_steps(), []
+            try:
+                receipts = await counts.adjust([*map(_change_of, steps)]) if steps else []
+            except BaseException as failure:
+                error = failure
+            self._enter(steps, receipts, error)
+        if isinstance(error, BackendUnavailable):
+            _log.warning("could not settle a call to %r: %s", self._tier.reporter.name, error)
+        elif error is not None:
+            raise error
+        return error is None and not self.in_doubt
 
     def debits_for_ticket(self, index: int) -> list[int]:
         """One limit's debits so far. What an outage let through has no receipt."""
@@ -73,30 +75,53 @@ class Settlement:
             debits = [Debit(self._call.costs[index], None), *debits]
         return as_numbers(debits, self._tier.policy.limits[index].strategy)
 
+    def _send(self) -> None:
+        callers, self._callers = self._callers, []
+        if steps := self._next_steps():
+            self.in_flight = True
+            reply = started(partial(self._tier.gate.counts.adjust, [*map(_change_of, steps)]))
+            reply.add_done_callback(partial(self._answered, steps, callers))
+        else:
+            self._enter(steps, [], None)
+            _tell(callers, None)
+
+    def _answered(
+        self, steps: list[Step], callers: list[Outcome], reply: Future[list[Receipt | None]]
+    ) -> None:
+        self.in_flight = False
+        error = CancelledError() if reply.cancelled() else reply.exception()  # as its loop ends
+        _tell(callers, error)
+        self._enter(steps, [] if error else reply.result(), error)
+        if self._callers:
+            self._send()
+
     def _next_steps(self) -> list[Step]:
         steps = []
         for index, total in self._totals.items():
             if self._answer.degraded:
                 total = max(total - self._call.costs[index], 0)
             account = self._account(self._shared, index)
-            if len(account.debits) > 1 and not self.in_flight:
+            if len(account.debits) > 1:
                 account.compact()
             steps += account.begin(total)
         return steps
 
-    def _commit(self, steps: list[Step], receipts: list[Receipt | None]) -> None:
-        for step, receipt in zip(steps, receipts, strict=True):
+    def _enter(
+        self, steps: list[Step], receipts: list[Receipt | None], error: BaseException | None
+    ) -> None:
+        """Enter the outcome of a request in the accounts."""
+        if error is not None and has_not_run(error):
+            for step in steps:
+                self._shared[step.change.index].roll_back(step)
+        elif error is not None:
+            self.in_doubt = True
+        for step, receipt in zip(steps, receipts, strict=True) if any(receipts) else ():
             if receipt is not None:
                 index, key, cost = step.change.index, step.change.key, step.change.cost
                 self._shared[index].commit(step, receipt)
                 self._tier.reporter.charged(index, key, cost, receipt)
-
-    def _failed(self, steps: list[Step], error: Exception) -> None:
-        if has_not_run(error):
-            for step in steps:
-                self._shared[step.change.index].roll_back(step)
-        else:
-            self.in_doubt = True
+        if fallback := self._tier.gate.fallback:
+            self._settle_locally(fallback)
 
     def _settle_locally(self, fallback: MemoryCounts) -> None:
         for index, total in self._totals.items():
@@ -116,3 +141,9 @@ class Settlement:
             strategy = self._tier.policy.limits[index].strategy
             accounts[index] = Account(index, call.keys[index], strategy, debits)
         return accounts[index]
+
+
+def _tell(callers: list[Outcome], error: BaseException | None) -> None:
+    for outcome in callers:
+        if not outcome.done():
+            outcome.set_result(error)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 
 from distlimit_async._core.cache import Cache
 from distlimit_async._core.policy import Amounts, Limits, Policy
-from distlimit_async._engine.gate import Gate, OutagePolicy
+from distlimit_async._engine.gate import Gate, OutageMode
 from distlimit_async._engine.options import Options
 from distlimit_async._engine.reporter import Reporter
 from distlimit_async._engine.tier import Tier
@@ -19,7 +19,7 @@ class Tiers:
     def __init__(
         self,
         options: Options,
-        on_outage: OutagePolicy,
+        on_outage: OutageMode,
         prepare: Callable[[Sequence[Limit]], Counts],
     ) -> None:
         self._options, self._on_outage, self._prepare = options, on_outage, prepare

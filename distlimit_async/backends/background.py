@@ -1,8 +1,8 @@
 """The event loop that carries the network for blocking callers.
 
 1. A process has one, on a daemon thread that starts at the first call. A forked child gets its own.
-2. Jobs start in the order in which they were given. Those that arrive together start in one turn of
-   the loop, so a backend batches them as it does the calls of tasks.
+2. Jobs start in the order in which they were given. Those that arrive together start in one
+   iteration of the loop, so a backend batches them as it does the calls of tasks.
 3. A job is never cancelled. A caller that is interrupted leaves it to finish.
 4. At exit the process waits, briefly, only for jobs that take back or complete a charge.
 """

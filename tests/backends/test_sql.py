@@ -125,6 +125,17 @@ async def test_unblock_clears_a_damaged_block(make, sql):
     assert (await limiter.try_acquire("k")).remaining == 3
 
 
+async def test_a_damaged_record_of_a_ticket_is_named(make, sql):
+    limiter = make(FixedWindow(50, 60))
+    ticket = (await limiter.acquire("k")).ticket
+    await limiter.settle(ticket, 9)
+    for value in "[1]", f"[1, {2 * NOW}, 9, null, 1, 1, 1]":
+        sql(f"UPDATE distlimit SET value = '{value}' WHERE id LIKE '%|ticket|%'")
+        with pytest.raises(BackendMisconfigured, match=r"\|ticket\|.* is damaged"):
+            await limiter.settle(ticket, 2)
+    assert (await limiter.peek("k")).remaining == 41
+
+
 async def test_a_damaged_page_fails_no_other_key_and_reset_clears_it(make, clock, sql):
     limiter = make(SlidingWindowLog(20, 60))
     for _ in range(2):

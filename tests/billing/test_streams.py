@@ -1,5 +1,6 @@
 """One call that is settled again and again, as a stream grows."""
 
+import asyncio
 from random import Random
 
 import pytest
@@ -81,3 +82,33 @@ async def test_a_store_keeps_a_long_account_as_a_permit_does(make, clock, kind):
             await limiter.charge("k", cost=other)
             await permit.settle(total)
         assert await limiters[0].usage("k") == await limiters[1].usage("k"), step
+
+
+@pytest.mark.async_only
+async def test_a_settlement_that_is_cancelled_can_still_be_given_back(make, clock, strategy):
+    limiter = make(resized(strategy, 60))
+    permit = await limiter.acquire("k")
+    for total in range(2, 41):
+        clock.advance(0.001)
+        settling = asyncio.create_task(permit.settle(total))
+        await asyncio.sleep(0)
+        if total % 3 == 1:
+            settling.cancel()
+        await asyncio.wait([settling])
+    assert await permit.settle(3)
+    assert await used(limiter) == 3
+
+
+@pytest.mark.async_only
+async def test_settlements_that_overlap_are_all_confirmed_and_keep_the_account_short(make, clock):
+    limiter = make(SlidingWindowLog(10**6, 60))
+    permit, settling = await limiter.acquire("k"), []
+    for total in range(2, 301):
+        clock.advance(0.001)
+        settling.append(asyncio.create_task(permit.settle(total)))
+        await asyncio.sleep(0)
+    assert all(await asyncio.gather(*settling))
+    assert await used(limiter) == 300
+    assert len(permit.ticket) < 1000
+    assert await limiter.settle(permit.ticket, 10)
+    assert await used(limiter) == 10

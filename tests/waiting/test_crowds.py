@@ -68,3 +68,19 @@ def test_those_that_are_put_off_can_be_cancelled_or_served(library):
             assert (len(served), limiter.waiters) == (0 if is_cancelled else CROWD, 0)
 
     anyio.run(main, backend=library)
+
+
+def test_trio_can_end_while_cancelled_calls_are_still_put_off(monkeypatch):
+    monkeypatch.setattr(budget, "_STEPS", 2)
+    limiter = AsyncLimiter("1/hour")
+
+    async def main():
+        async with anyio.create_task_group() as group:
+            for _ in range(CROWD):
+                group.start_soon(limiter.acquire)
+            while not limiter.waiters:
+                await anyio.lowlevel.checkpoint()
+            group.cancel_scope.cancel()
+
+    anyio.run(main, backend="trio")
+    assert limiter.waiters == 0

@@ -118,3 +118,12 @@ async def test_waiters_on_a_local_fallback_do_not_wait_for_a_silent_server(
                 clock.advance(0.1)
                 await idle()
             assert list(crowd.served.values()) == [n / 10 for n in range(20)]
+
+
+async def test_allow_lets_a_call_pass_the_waiters_that_ride_an_outage_out(drained, crowd):
+    limiter = await drained(LeakyBucket(1, 3600), on_outage="allow")
+    await crowd.join("a", limiter)
+    with crowd.outage():
+        for decision in await limiter.try_acquire("k"), await limiter.acquire("k", max_wait=0):
+            assert (decision.allowed, decision.degraded) == (True, True)
+    assert not await limiter.try_acquire("k")

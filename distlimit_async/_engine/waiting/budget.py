@@ -6,6 +6,7 @@ of thousands began to wait, or woke, in one iteration, everything else would sta
 
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from weakref import WeakValueDictionary
 
 _STEPS = 500  # of waiters, in one iteration
@@ -42,7 +43,8 @@ class Budget:
     def _wake_some(self) -> None:
         self._renew()
         if len(self._deferred) > _STEPS:
-            self._call_soon(self._wake_some)
+            with suppress(RuntimeError):  # trio is ending, so they have all been cancelled.
+                self._call_soon(self._wake_some)
         for _ in range(min(len(self._deferred), _STEPS)):
             self._deferred.popleft()()
 

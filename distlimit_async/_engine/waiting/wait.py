@@ -20,13 +20,13 @@ class _GivesUp(Exception):
         self.denial = denial
 
 
-async def refuse(scheduler: Scheduler, tier: Tier, call: Call) -> Answer:
+async def deny_behind_waiters(scheduler: Scheduler, tier: Tier, call: Call) -> Answer:
     """Deny a call because of the waiters before it, with an estimate that counts them."""
     ahead = scheduler.owed_before(tier.policy, call)
     terms = Terms(call.terms.priority, scheduler.owner, ahead=ahead)
     estimate = await tier.gate.ask(call.with_terms(terms), write=False)
-    if isinstance(estimate, Unanswered) and not estimate.allowed:
-        return estimate
+    if isinstance(estimate, Unanswered):
+        return estimate  # In an outage it is for `on_outage` to say, whoever waits.
     denial = estimate.as_verdict()
     denial.allowed, denial.statuses = False, [replace(s, remaining=0) for s in estimate.statuses]
     if not denial.wait:
@@ -48,7 +48,7 @@ async def wait(scheduler: Scheduler, waiter: Waiter, answer: Answer | None) -> A
     except BaseException:
         scheduler.leave(waiter)  # An interrupt may have come just as it was leaving.
         raise
-    return denial or await refuse(scheduler, waiter.tier, waiter.call)
+    return denial or await deny_behind_waiters(scheduler, waiter.tier, waiter.call)
 
 
 async def _until_admitted(scheduler: Scheduler, waiter: Waiter, answer: Answer | None) -> Answer:

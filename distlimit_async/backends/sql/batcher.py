@@ -1,6 +1,6 @@
 """Gathers one event loop's calls into transactions.
 
-1. There is no timer. The calls made in one turn of the loop leave together as it ends.
+1. There is no timer. The calls made in one iteration of the loop leave together as it ends.
 2. One batch runs at a time, so calls run in the order they were made. Two would only wait for each
    other's locks.
 3. A batch that may have been committed is never run again.

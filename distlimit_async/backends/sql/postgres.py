@@ -119,7 +119,7 @@ class Postgres(Database):
     async def _close(self, then: Callable[[], None]) -> None:
         async with self._turn:
             _drop(self._sessions)
-            await asyncio.sleep(0)  # The socket is closed in the loop's next turn.
+            await asyncio.sleep(0)  # The socket is closed in the loop's next iteration.
         then()
 
     async def _run(self, batch: Batch, done: Done) -> None:

@@ -88,8 +88,8 @@ class TicketTable(Table):
         self._debit_size = 1 + strategy.state_size
 
     def decode(self, row_id: str, value: list[Any], loaded: Mapping[str, str]) -> State:
-        check_numbers(value[:2] + value[2 :: self._debit_size])
-        if (len(value) - 2) % self._debit_size:
+        check_numbers(value)
+        if len(value) < 2 or (len(value) - 2) % self._debit_size:
             raise ValueError("it is cut short")
         return tuple(value)
 

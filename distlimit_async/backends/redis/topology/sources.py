@@ -12,7 +12,7 @@ from distlimit_async.backends.redis.transport.failures import no_answer, transla
 from distlimit_async.backends.redis.transport.overdue import Overdue
 from distlimit_async.backends.redis.transport.pool import Pool
 from distlimit_async.backends.redis.transport.target import Address, node_name
-from distlimit_async.backends.redis.transport.watchdog import TURNS_TO_CONNECT, Watchdog
+from distlimit_async.backends.redis.transport.watchdog import ITERATIONS_TO_CONNECT, Watchdog
 from distlimit_async.errors import BackendMisconfigured, LimiterError
 
 T = TypeVar("T")
@@ -84,7 +84,7 @@ async def ask_all(
     pending = {source.ask(timeout): source for source in sources}
     silence = asyncio.get_running_loop().create_future()
     watchdog = Watchdog(timeout, silence.cancel)
-    watchdog.start(TURNS_TO_CONNECT)
+    watchdog.start(ITERATIONS_TO_CONNECT)
     answers: list[Any] = []
     errors: list[LimiterError] = []
 

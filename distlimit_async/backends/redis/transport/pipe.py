@@ -1,6 +1,6 @@
 """Batches calls to one node. This is where the speed comes from.
 
-1. There is no timer. The calls made in one turn of the event loop leave together as it ends.
+1. There is no timer. The calls made in one iteration of the event loop leave together as it ends.
 2. Under load, a batch leaves as soon as it holds half of the callers, so that Redis works on one
    half while Python runs the other. While two are in flight, only a full one leaves.
 3. Batches share one connection, so calls run in the order they were made.
@@ -34,8 +34,8 @@ from distlimit_async.backends.redis.transport.pool import Pool
 from distlimit_async.backends.redis.transport.settings import Settings
 from distlimit_async.backends.redis.transport.subscriber import Subscriber
 from distlimit_async.backends.redis.transport.watchdog import (
-    TURNS_TO_CONNECT,
-    TURNS_TO_READ,
+    ITERATIONS_TO_CONNECT,
+    ITERATIONS_TO_READ,
     Watchdog,
 )
 from distlimit_async.backends.redis.transport.wire import Relay, Wire, take_over
@@ -152,7 +152,7 @@ class Pipe:
                 return  # until the server has said of each command whether it ran
         elif self._wire and (self._spent or self._wire.is_stale()):
             self._disconnect()
-        self._watchdog.start(TURNS_TO_READ if self._wire else TURNS_TO_CONNECT)
+        self._watchdog.start(ITERATIONS_TO_READ if self._wire else ITERATIONS_TO_CONNECT)
         if not (wire := self._wire):
             if not self._connecting:
                 # Not eager, and in no caller's context: it serves them all.
@@ -232,7 +232,7 @@ class Pipe:
 
     def _login_progressed(self) -> None:
         if asyncio.current_task() is self._connecting:
-            self._watchdog.restart(TURNS_TO_CONNECT)
+            self._watchdog.restart(ITERATIONS_TO_CONNECT)
 
     def _connected(self, attempt: "asyncio.Task[None]") -> None:
         error = None if attempt.cancelled() else attempt.exception()

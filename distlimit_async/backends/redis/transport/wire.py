@@ -25,7 +25,7 @@ _FRESH = 0.0001
 class Wire(asyncio.BufferedProtocol):
     """Reads the connection's socket in place of redis-py's streams.
 
-    That saves a task and two turns of the loop on each round trip, and it notices at once when
+    That saves a task and two iterations of the loop on each round trip, and it notices at once when
     an idle connection dies.
     """
 
