@@ -72,7 +72,7 @@ class OutageMode:
 
 
 class Gate:
-    """One policy's counts, behind the `on_outage`."""
+    """One policy's counts, behind `on_outage`."""
 
     def __init__(
         self, policy: Policy, backend: Backend, counts: Counts, on_outage: OutageMode

@@ -7,6 +7,7 @@ from functools import partial
 from operator import attrgetter
 
 from distlimit_async._core.account import Account, Debit, Step, as_numbers
+from distlimit_async._core.changes import GiveBack
 from distlimit_async._engine.tier import Tier
 from distlimit_async.backends.background import started
 from distlimit_async.backends.memory.backend import MemoryCounts
@@ -48,20 +49,21 @@ class Settlement:
         """Return whether the totals are known to be stored."""
         self._totals.update(totals)
         counts = self._tier.gate.counts
+        steps = [] if self.in_flight else self._next_steps()
         error: BaseException | None = None
-        if counts.suspends:
+        if self.in_flight or (counts.suspends and any(map(_brings_receipt, steps))):
             outcome: Outcome = Future()
             self._callers.append(outcome)
             if not self.in_flight:
-                self._send()
+                self._send(steps)
             error = await outcome
-        else:
-            steps, receipts = self._next_steps(), []
+        else:  # No cancellation can lose a receipt, so the caller awaits the reply itself.
+            self.in_flight, receipts = True, []
             try:
                 receipts = await counts.adjust([*map(_change_of, steps)]) if steps else []
             except BaseException as failure:
                 error = failure
-            self._enter(steps, receipts, error)
+            self._enter(steps, receipts, None if isinstance(error, CancelledError) else error)
         if isinstance(error, BackendUnavailable):
             _log.warning("could not settle a call to %r: %s", self._tier.reporter.name, error)
         elif error is not None:
@@ -75,25 +77,21 @@ class Settlement:
             debits = [Debit(self._call.costs[index], None), *debits]
         return as_numbers(debits, self._tier.policy.limits[index].strategy)
 
-    def _send(self) -> None:
+    def _send(self, steps: list[Step]) -> None:
+        """Make the steps on behalf of the callers so far."""
         callers, self._callers = self._callers, []
-        if steps := self._next_steps():
-            self.in_flight = True
-            reply = started(partial(self._tier.gate.counts.adjust, [*map(_change_of, steps)]))
-            reply.add_done_callback(partial(self._answered, steps, callers))
-        else:
-            self._enter(steps, [], None)
-            _tell(callers, None)
+        if not steps:
+            return _tell(callers, None)
+        self.in_flight = True
+        reply = started(partial(self._tier.gate.counts.adjust, [*map(_change_of, steps)]))
+        reply.add_done_callback(partial(self._answered, steps, callers))
 
     def _answered(
         self, steps: list[Step], callers: list[Outcome], reply: Future[list[Receipt | None]]
     ) -> None:
-        self.in_flight = False
         error = CancelledError() if reply.cancelled() else reply.exception()  # as its loop ends
         _tell(callers, error)
         self._enter(steps, [] if error else reply.result(), error)
-        if self._callers:
-            self._send()
 
     def _next_steps(self) -> list[Step]:
         steps = []
@@ -109,7 +107,8 @@ class Settlement:
     def _enter(
         self, steps: list[Step], receipts: list[Receipt | None], error: BaseException | None
     ) -> None:
-        """Enter the outcome of a request in the accounts."""
+        """Enter the outcome of a request in the accounts, and send any totals that came since."""
+        self.in_flight = False
         if error is not None and has_not_run(error):
             for step in steps:
                 self._shared[step.change.index].roll_back(step)
@@ -122,6 +121,8 @@ class Settlement:
                 self._tier.reporter.charged(index, key, cost, receipt)
         if fallback := self._tier.gate.fallback:
             self._settle_locally(fallback)
+        if self._callers:
+            self._send(self._next_steps())
 
     def _settle_locally(self, fallback: MemoryCounts) -> None:
         for index, total in self._totals.items():
@@ -141,6 +142,10 @@ class Settlement:
             strategy = self._tier.policy.limits[index].strategy
             accounts[index] = Account(index, call.keys[index], strategy, debits)
         return accounts[index]
+
+
+def _brings_receipt(step: Step) -> bool:
+    return not isinstance(step.change, GiveBack)
 
 
 def _tell(callers: list[Outcome], error: BaseException | None) -> None:

@@ -19,7 +19,6 @@ class Request:
     call: Call  # For an adjustment it has the key of each change, and no costs.
     changes: Changes = ()
 
-    @property
     def is_wanted(self) -> bool:
         return not self.future.done() or bool(self.changes)
 

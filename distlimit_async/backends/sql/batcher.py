@@ -64,7 +64,7 @@ class Batcher:
     def _flush(self) -> None:
         requests: list[SQLRequest] = []
         while self._queue and not requests:
-            requests = [each for each in self._queue[:_LARGEST_BATCH] if each.is_wanted]
+            requests = [each for each in self._queue[:_LARGEST_BATCH] if each.is_wanted()]
             del self._queue[:_LARGEST_BATCH]
         if requests:
             self._batch = Batch(requests, self._shared.workspace, self._shared.clock)

@@ -36,26 +36,25 @@ class Receiver(Protocol):
 class _Admitted(Answer):
     """An outright admission, as the reply has it."""
 
-    __slots__ = ("_fields", "_limits")
+    __slots__ = ("fields", "limits")
 
-    def __init__(self, limits: Sequence[Limit], fields: list[Any]) -> None:
-        self._limits = limits
-        self._fields = fields
+    limits: Sequence[Limit]
+    fields: list[Any]
 
     @property
     def statuses(self) -> list[Status]:
         statuses = []
-        for index, limit in enumerate(self._limits):
-            remaining, receipt = self._fields[2 * index], self._fields[2 * index + 1]
+        for index, limit in enumerate(self.limits):
+            remaining, receipt = self.fields[2 * index], self.fields[2 * index + 1]
             statuses.append(Status(limit, 0, remaining, int(receipt.split(b",", 2)[1])))
         return statuses
 
     def receipt(self, index: int) -> Receipt:
-        return _receipt(self._limits[index], self._fields[2 * index + 1])
+        return _receipt(self.limits[index], self.fields[2 * index + 1])
 
     def scarcest(self) -> tuple[Limit, int]:
-        remaining = self._fields[::2]
-        return self._limits[remaining.index(least := min(remaining))], least
+        remaining = self.fields[::2]
+        return self.limits[remaining.index(least := min(remaining))], least
 
 
 def deliver(requests: Sequence[RedisRequest], reply: list[Any], receiver: Receiver) -> None:
@@ -66,7 +65,8 @@ def deliver(requests: Sequence[RedisRequest], reply: list[Any], receiver: Receiv
         start, sort, limits = end, reply[end], request.codec.limits
         end += 2 * len(limits) if sort >= 0 else 2
         if sort >= 0:
-            result = _Admitted(limits, reply[start:end])
+            result = admitted = _Admitted()
+            admitted.limits, admitted.fields = limits, reply[start:end]
         elif sort == _JUDGED:
             result = _verdict(limits, *reply[start + 1])
         elif sort == _ADJUSTED:

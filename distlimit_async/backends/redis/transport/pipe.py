@@ -183,7 +183,7 @@ class Pipe:
             return commands
         requests = self._queue[:_LARGEST_BATCH]
         del self._queue[:_LARGEST_BATCH]
-        wanted = [request for request in requests if request.is_wanted]
+        wanted = [request for request in requests if request.is_wanted()]
         return self._router.split(wanted) if wanted else []
 
     def _receive(self, reply: Any) -> None:
