@@ -19,6 +19,7 @@ from tests.support.servers import HOST
 from tests.web.limiters import ONE_SLOT, queued, released, slots_in_use
 
 EXHAUSTED = grpc.StatusCode.RESOURCE_EXHAUSTED
+READER = "stream_unary.coroutine"  # the one method that reads its stream of requests
 
 
 def handlers(work):
@@ -56,7 +57,7 @@ def handlers(work):
         "unary_stream.async_generator": async_generator,
         "unary_stream.writer": writer,
         "unary_stream.generator": generator,
-        "stream_unary.coroutine": reader,
+        READER: reader,
         "stream_unary.function": function,
         "stream_stream.async_generator": async_generator,
         "stream_stream.writer": writer,
@@ -88,7 +89,8 @@ async def serving(limiter, work=lambda: None, *, address=None, channel_options=(
             async def call(name=FORMS[0], request=b"a", received=None, silent=False, **options):
                 kind, received = name.partition(".")[0], [] if received is None else received
                 if kind.startswith("stream"):
-                    request = silence() if silent else iter([b"a", b"b"])
+                    is_read = name == READER and not silent
+                    request = iter([b"a", b"b"]) if is_read else silence()
                 rpc = getattr(channel, kind)(f"/test/{name}")(request, timeout=30, **options)
                 if kind.endswith("unary"):
                     return [await rpc]
@@ -104,7 +106,7 @@ async def serving(limiter, work=lambda: None, *, address=None, channel_options=(
 
 
 async def silence():
-    """Sends nothing, as grpc's client reports a write that crosses a refusal as INTERNAL."""
+    """Sends nothing, as grpc's client reports a write that crosses a call's end as INTERNAL."""
     await asyncio.Event().wait()
     yield
 
@@ -131,8 +133,7 @@ async def test_a_refusal_from_the_method_gets_the_same_status(form):
     inner, received = Limiter("1/hour"), []
     inner.acquire()
     async with serving(None, lambda: inner.acquire(max_wait=0)) as call:
-        reads = form == "stream_unary.coroutine"
-        code, pushback = await failure(call(form, received=received, silent=not reads))
+        code, pushback = await failure(call(form, received=received))
     assert code == EXHAUSTED
     assert 3_000_000 < int(pushback) <= 3_600_000
     assert received == ([b"first"] if "_stream" in form else [])
@@ -175,7 +176,7 @@ async def test_functions_are_given_the_method_metadata_and_message(limited):
     async with serving(tier, **options) as call:
         ann = {"metadata": [("user", "ann")]}
         assert await call(request=b"abc", **ann) == [b"2"]
-        assert await call("stream_unary.coroutine", **ann) == [b"1"]
+        assert await call(READER, **ann) == [b"1"]
         assert await call("unary_unary.function") == [b"free"]
         assert await failure(call(request=b"too long", **ann)) == (EXHAUSTED, "-1")
     assert (await limiter.peek("ann")).remaining == 1
