@@ -40,6 +40,11 @@ class Limit(NamedTuple):
     strategy: Strategy
     named: bool  # by the user, so that it can have keys and blocks of its own
 
+    @property
+    def identity(self) -> tuple[str, str, str]:
+        """The same for limits that share their counts, whatever their amounts."""
+        return self.namespace, self.name, self.strategy.shape
+
 
 class Rank(NamedTuple):
     """Orders the claims of one priority, the same way on every count. The lower goes first."""

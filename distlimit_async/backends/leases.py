@@ -193,14 +193,14 @@ class Renewer:
         for group in groups:
             slots = sum([lease.slots for lease in group])
             changes.append(group[0].release(slots) if is_release else group[0].renewal(slots))
-        answer = started(lambda: groups[0][0].counts.adjust(changes))
-        answer.add_done_callback(partial(self._answered, groups, now))
+        reply = started(lambda: groups[0][0].counts.adjust(changes))
+        reply.add_done_callback(partial(self._answered, groups, now))
 
     def _answered(
-        self, groups: list[list[Lease]], sent_at: int, answer: asyncio.Future[list[Receipt | None]]
+        self, groups: list[list[Lease]], sent_at: int, reply: asyncio.Future[list[Receipt | None]]
     ) -> None:
-        error = answer.exception()
-        receipts: list[Receipt | None] = [None] * len(groups) if error else answer.result()
+        error = reply.exception()
+        receipts: list[Receipt | None] = [None] * len(groups) if error else reply.result()
         # The charges of one call are made at one instant, so any of their receipts serves for all.
         shared = next(filter(None, receipts), None)
         released, refused = [], []

@@ -34,10 +34,10 @@ class InProcessRenewer(Renewer):
 
     def forget(self, resets: Iterable[tuple[Limit, StoredKey]]) -> None:
         """These counts are being reset, so their leases are lost."""
-        counts = {_identity(limit, key) for limit, key in resets}
+        counts = {(limit.identity, key) for limit, key in resets}
         with self._lock:
             leases = [lease for each in self._due.values() for lease in each] if counts else []
-            lost = [each for each in leases if _identity(each.limit, each.key) in counts]
+            lost = [each for each in leases if (each.limit.identity, each.key) in counts]
             for lease in lost:
                 self._unschedule(lease)
         for lease in lost:
@@ -52,7 +52,3 @@ async def _renew(lease: Lease) -> None:
     if receipt is None:
         (receipt,) = await lease.counts.adjust([Charge(lease.index, lease.key, lease.slots)])
     lease.receipt = receipt
-
-
-def _identity(limit: Limit, key: StoredKey) -> object:
-    return limit.namespace, limit.name, limit.strategy.shape, key

@@ -94,19 +94,19 @@ class Store:
         self._warned = False
 
     def counts(self, limit: Limit) -> Table:
-        return self._table(Sort.COUNTS, _identity(limit), limit.strategy)
+        return self._table(Sort.COUNTS, limit.identity, limit.strategy)
 
     def blocks(self, namespace: str, limit_name: str | None) -> Table:
         return self._table(Sort.BLOCKS, (namespace, limit_name))
 
     def shares(self, limit: Limit) -> Table:
-        return self._table(Sort.SHARES, _identity(limit))
+        return self._table(Sort.SHARES, limit.identity)
 
     def tickets(self, limit: Limit) -> Table:
-        return self._table(Sort.TICKETS, _identity(limit))
+        return self._table(Sort.TICKETS, limit.identity)
 
     def check_unsettled(self, limit: Limit, key: Hashable, expires_at: int) -> None:
-        if self._forgotten_tickets.may_have((_identity(limit), key), expires_at):
+        if self._forgotten_tickets.may_have((limit.identity, key), expires_at):
             raise ValueError(
                 f"the ticket can no longer be settled: the MemoryBackend is full at max_keys="
                 f"{self.max_keys:,}, and may have forgotten an earlier settlement of it"
@@ -298,10 +298,6 @@ class Store:
             _log.warning(
                 "MemoryBackend is full at max_keys=%d, and is forgetting keys in use", self.max_keys
             )
-
-
-def _identity(limit: Limit) -> Hashable:
-    return limit.namespace, limit.name, limit.strategy.shape
 
 
 def _move_first(ring: Ring, to: Ring) -> None:

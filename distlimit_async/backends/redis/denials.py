@@ -45,11 +45,11 @@ class Denials:
     def moment(self) -> Moment:
         return Moment(self._clock.steady(), self._generation)
 
-    def recall(self, call: Question, now: int) -> Answer | None:
+    def recall(self, question: Question, now: int) -> Answer | None:
         with self._lock:
             while self._denials and next(iter(self._denials.values())).expires_at <= now:
                 self._drop_oldest()
-            denial = self._denials.get(call)
+            denial = self._denials.get(question)
         if denial is None or denial.expires_at <= now:
             return None
         age = now - denial.asked_at
@@ -59,13 +59,13 @@ class Denials:
         ]
         return Verdict(statuses, allowed=False, blocked=denial.answer.blocked)
 
-    def remember(self, call: Question, answer: Answer, asked: Moment) -> None:
+    def remember(self, question: Question, answer: Answer, asked: Moment) -> None:
         expires_at = asked.time + min(self._span, answer.wait)
         with self._lock:
             if asked.generation == self._generation:
-                if self._denials.pop(call, None) is None:
-                    self._keys += len(call.keys)
-                self._denials[call] = _Denial(answer, asked.time, expires_at)
+                if self._denials.pop(question, None) is None:
+                    self._keys += len(question.keys)
+                self._denials[question] = _Denial(answer, asked.time, expires_at)
                 while self._keys > _MOST:
                     self._drop_oldest()
 
@@ -77,8 +77,8 @@ class Denials:
             self._generation += 1
 
     def _drop_oldest(self) -> None:
-        call, _ = self._denials.popitem(last=False)
-        self._keys -= len(call.keys)
+        question, _ = self._denials.popitem(last=False)
+        self._keys -= len(question.keys)
 
     def _start_afresh(self) -> None:
         self._lock = threading.Lock()

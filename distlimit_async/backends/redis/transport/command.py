@@ -47,10 +47,8 @@ def _by_script(requests: Sequence[RedisRequest]) -> list[Command]:
     last_for_script: dict[Script, int] = {}
     last_for_key: dict[tuple[str, StoredKey], int] = {}
     for request in requests:
-        script, keys = (
-            request.codec.script,
-            [(request.codec.head, key) for key in request.call.keys],
-        )
+        script = request.codec.script
+        keys = [(request.codec.head, key) for key in request.call.keys]
         number = last_for_script.get(script, -1)
         if number < max(last_for_key.get(key, 0) for key in keys):
             number = last_for_script[script] = len(commands)

@@ -29,11 +29,8 @@ class Watchdog:
                 self._check()
 
     def restart(self, iterations: int = ITERATIONS_TO_READ) -> None:
-        self._started_at, self._checks, self._iterations = (
-            self._loop.time(),
-            _CHECKS - 1,
-            iterations,
-        )
+        self._started_at = self._loop.time()
+        self._checks, self._iterations = _CHECKS - 1, iterations
 
     def clear(self) -> None:
         """Drop the deadline. The timer is left to run out, as it may soon be needed again."""
