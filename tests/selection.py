@@ -71,7 +71,7 @@ def usual_share(path, store, driver):
         if store == "memory":
             return each_value
         has_own_path = store in ("sqlite", "postgres") and path.startswith(BILLING_AND_SLOTS)
-        return one_form if store == "redis" or has_own_path else no_form
+        return one_form if store in ("redis", None) or has_own_path else no_form
     if path.startswith(LONG_SIMULATIONS):
         return {None: each_value, "memory": each_value, "redis": one_form}.get(store, no_form)
     match store:
@@ -116,7 +116,8 @@ def pytest_addoption(parser):
 
 def pytest_generate_tests(metafunc):
     test = metafunc.definition
-    if "make" in metafunc.fixturenames and path_of(test).startswith(BOTH_LIMITERS):
+    has_both = "make" in metafunc.fixturenames and path_of(test).startswith(BOTH_LIMITERS)
+    if has_both or ("connect" in metafunc.fixturenames and path_of(test).startswith("faults/")):
         async_only = test.get_closest_marker("async_only")
         metafunc.parametrize("driver", ["async"] if async_only else ["async", "blocking"])
 

@@ -2,8 +2,8 @@
 
 import copy
 import math
-import threading
 import time
+from _thread import RLock
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Protocol, Self
@@ -58,7 +58,7 @@ class AdaptiveCost:
         self._limit_name = limit_name
         self._max_endpoints = amount("max_endpoints", max_endpoints, 1)
         self._averages: OrderedDict[str, float] = OrderedDict()
-        self._lock = threading.Lock()
+        self._lock = RLock()
 
     def named(self, endpoint: str) -> Self:
         """The same table, with every call counted as `endpoint`."""

@@ -1,12 +1,15 @@
 """`with` statements: each remembers its permit, so that leaving it releases the right slots."""
 
-import threading
-from collections.abc import Awaitable
-from typing import Any, Generic, NamedTuple, TypeVar
+from _thread import RLock
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+from weakref import ref
 
 import anyio
 
 from distlimit_async._api.adaptive import AdaptiveCost
+from distlimit_async._core.threads import runner_id, unpatched
 from distlimit_async._engine.blocking import BlockingPermit
 from distlimit_async._engine.permit import Permit, holds_slots
 
@@ -25,7 +28,7 @@ class _OpenBodies(Generic[AnyPermit]):
 
     def __init__(self) -> None:
         self._by_runner: dict[int, list[_Body[AnyPermit]]] = {}
-        self._lock = threading.RLock()
+        self._lock = RLock()
 
     def __contains__(self, runner: int) -> bool:
         return runner in self._by_runner
@@ -64,8 +67,14 @@ class _Context(Generic[AnyPermit]):
         if self._bodies is None:
             with _creating:
                 self._bodies = self._bodies or _OpenBodies()
-        began = None if self._adaptive is None else self._adaptive.clock()
-        self._bodies.entered(runner, _Body(permit, began))
+        self._bodies.entered(runner, self._body(permit))
+
+    def _body(self, permit: AnyPermit) -> _Body[AnyPermit]:
+        return _Body(permit, None if self._adaptive is None else self._adaptive.clock())
+
+    def _time(self, body: _Body[AnyPermit], has_succeeded: bool) -> None:
+        if has_succeeded and body.began is not None and self._adaptive is not None:
+            self._adaptive.record_since(self._adaptive.endpoint or "", body.began)
 
     def _leave(
         self, bodies: _OpenBodies[AnyPermit], runner: int, has_succeeded: bool
@@ -76,12 +85,11 @@ class _Context(Generic[AnyPermit]):
             return None
         if (body := bodies.left(runner)) is None:
             return None
-        if has_succeeded and body.began is not None and self._adaptive is not None:
-            self._adaptive.record_since(self._adaptive.endpoint or "", body.began)
+        self._time(body, has_succeeded)
         return body.permit
 
 
-_creating = threading.RLock()
+_creating = RLock()
 
 
 class AsyncContext(_Context[Permit]):
@@ -105,6 +113,33 @@ class AsyncContext(_Context[Permit]):
             await permit.release()
 
 
+class _ExitOfOneStatement:
+    """Gives each `with` statement an `__exit__` of its own, which `__enter__` can find.
+
+    An interrupt can come as `__exit__` begins, before any `try`. All that then tells of it is that
+    the statement lets go of that `__exit__`, which it looks up just before it calls `__enter__`.
+    """
+
+    def __init__(self, method: Callable[..., None]) -> None:
+        self._method = method
+
+    def __get__(self, context: object, owner: object = None) -> Callable[..., None]:
+        if context is None:
+            return self._method
+        leave = partial(self._method, context)
+        _this_thread.last_exit = ref(leave)
+        return leave
+
+
+_this_thread = unpatched("_thread", "_local")()
+_watches: dict[BlockingPermit, object] = {}  # on the `__exit__` that is to release each
+
+
+def _release(permit: BlockingPermit, *_: object) -> None:
+    permit.release()
+    _watches.pop(permit, None)
+
+
 class BlockingContext(_Context[BlockingPermit]):
     """The same for blocking code."""
 
@@ -112,15 +147,35 @@ class BlockingContext(_Context[BlockingPermit]):
         raise NotImplementedError
 
     def __enter__(self) -> BlockingPermit:
+        last_exit, _this_thread.last_exit = getattr(_this_thread, "last_exit", None), None
         permit = self._acquire_on_entry()
-        if self._bodies or self._adaptive or holds_slots(permit):
-            self._record(threading.get_ident(), permit)
-        else:
-            self._unrecorded += 1
+        try:
+            if not (self._bodies or self._adaptive or holds_slots(permit)):
+                self._unrecorded += 1
+            elif (leave := last_exit and last_exit()) and leave.args[0] is self:
+                leave.keywords["body"] = self._body(permit)
+                _watches[permit] = ref(leave, partial(_release, permit))
+            else:  # It was entered by other means, such as an `ExitStack`.
+                self._record(runner_id(), permit)
+        except BaseException:
+            _release(permit)
+            raise
         return permit
 
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        if self._bodies is None:
+    def __exit__(
+        self,
+        kind: object,
+        error: object,
+        traceback: object,
+        body: _Body[BlockingPermit] | None = None,
+    ) -> None:
+        if body is not None:
+            self._time(body, has_succeeded=kind is None)
+            _release(body.permit)
+        elif self._bodies is None:
             self._unrecorded -= 1
-        elif permit := self._leave(self._bodies, threading.get_ident(), kind is None):
+        elif permit := self._leave(self._bodies, runner_id(), kind is None):
             permit.release()
+
+    if not TYPE_CHECKING:
+        __exit__ = _ExitOfOneStatement(__exit__)

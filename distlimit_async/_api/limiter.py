@@ -72,7 +72,11 @@ class AsyncLimiter(BaseLimiter, AsyncContext):
         if tier.policy.slot_limits:  # A decision cannot be released.
             tier.policy.refuse_slots("try_acquire", (i for i, n in enumerate(call.costs) if n))
         answer = await engine.ask(tier, call)
-        return engine.decide(tier, call, answer)
+        try:
+            return engine.decide(tier, call, answer)
+        except BaseException:  # An interrupt, such as Ctrl-C, must not leave it charged.
+            tier.gate.undo(call, answer)
+            raise
 
     async def acquire(
         self,

@@ -132,13 +132,17 @@ class BlockingThrottle(_Throttle[BlockingPermit], BlockingContext):
         @functools.wraps(function)
         def throttled(*args: P.args, **kwargs: P.kwargs) -> R:
             permit = self._acquire(lambda given: given(*args, **kwargs), endpoint)
-            try:
+            try:  # Unlike a `finally`, this covers an interrupt that comes as the release begins.
                 if self._adaptive is None:
-                    return function(*args, **kwargs)
-                with _timing(self._adaptive, endpoint):
-                    return function(*args, **kwargs)
-            finally:
+                    result = function(*args, **kwargs)
+                else:
+                    with _timing(self._adaptive, endpoint):
+                        result = function(*args, **kwargs)
                 permit.release()
+            except BaseException:
+                permit.release()
+                raise
+            return result
 
         return throttled
 

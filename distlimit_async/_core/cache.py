@@ -1,7 +1,7 @@
 """A bounded cache that stays useful when its keys come round in turn."""
 
 import random
-import threading
+from _thread import RLock
 from collections.abc import Hashable
 from typing import Generic, TypeVar
 
@@ -37,7 +37,7 @@ class Cache(Generic[Value]):
             return self._values.setdefault(key, value)
 
     def _start_afresh(self) -> None:
-        self._lock = threading.RLock()
+        self._lock = RLock()
 
 
 _dice = random.Random()  # which leaves the user's seed alone

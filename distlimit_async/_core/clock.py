@@ -2,15 +2,29 @@
 
 import heapq
 import itertools
-import threading
 import time
+from _thread import RLock
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
+from types import BuiltinFunctionType
 
 from distlimit_async.units import SECOND, Duration, microseconds
 
 _LAST_INSTANT = 5_000_000_000 * SECOND  # in 2128: with a century of debt, still below 2**53
+
+# Seconds on a scale that never steps back, and that freezegun does not stop as it does `time`'s.
+monotonic: Callable[[], float] = (
+    partial(time.clock_gettime, time.CLOCK_MONOTONIC)
+    if hasattr(time, "clock_gettime")
+    else partial(time.monotonic)
+)
+
+
+def is_time_frozen() -> bool:
+    """Whether a test has replaced the clock that event loops go by, as freezegun does."""
+    return not isinstance(time.monotonic, BuiltinFunctionType)
 
 
 class Clock:
@@ -25,7 +39,7 @@ class Clock:
 
     def steady(self) -> int:
         """Microseconds on a scale that never steps back, for timing waits."""
-        return time.monotonic_ns() // 1000
+        return int(monotonic() * SECOND)
 
 
 class _UsersClock(Clock):
@@ -63,7 +77,7 @@ class ManualClock(Clock):
         self._alarms: list[tuple[int, int]] = []  # a heap of (due, serial)
         self._callbacks: dict[int, Callable[[], None]] = {}
         self._serials = itertools.count()
-        self._lock = threading.RLock()
+        self._lock = RLock()
 
     def __call__(self) -> float:
         return self._now / SECOND

@@ -1,20 +1,18 @@
 """The engine of a `Limiter`: the same one, but whatever it awaits blocks the caller's thread.
 
-It awaits only counts and a wake-up. So waiters and observers stay on the caller's thread, and only
-the network is handed to the background loop.
+It awaits only counts and a wake-up. So waiters and observers stay on the caller's thread.
 """
 
-import threading
 from collections.abc import Sequence
 
 from distlimit_async._core.stepping import run_blocking
+from distlimit_async._core.threads import lock_for_io
 from distlimit_async._engine.engine import Engine
 from distlimit_async._engine.permit import Permit
 from distlimit_async._engine.slots import Slots
 from distlimit_async._engine.tier import Tier
 from distlimit_async._engine.waiting.wakeup import ThreadWakeup
 from distlimit_async.backends.base import Backend
-from distlimit_async.backends.blocking import BlockingCounts
 from distlimit_async.backends.counts import Counts
 from distlimit_async.calls import Answer, Call, Cost, Limit
 
@@ -28,7 +26,7 @@ class BlockingPermit(Permit):
         self, tier: Tier, call: Call, answer: Answer, waited: int, slots: Slots | None
     ) -> None:
         Permit.__init__(self, tier, call, answer, waited, slots)
-        self._lock = threading.RLock()
+        self._lock = lock_for_io()
 
     @property
     def ticket(self) -> str:
@@ -63,5 +61,4 @@ class BlockingEngine(Engine):
 
     @staticmethod
     def prepare(backend: Backend, limits: Sequence[Limit]) -> Counts:
-        counts = backend.prepare(limits)
-        return BlockingCounts(counts, backend) if backend.does_io else counts
+        return backend.prepare_blocking(limits)

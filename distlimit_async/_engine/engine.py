@@ -15,7 +15,7 @@ from distlimit_async._engine.tier import HasTier, Tier
 from distlimit_async._engine.tiers import Tiers
 from distlimit_async._engine.waiting.scheduler import Scheduler
 from distlimit_async._engine.waiting.wait import deny_behind_waiters, wait
-from distlimit_async._engine.waiting.waiter import Waiter, arrivals
+from distlimit_async._engine.waiting.waiter import Forked, Waiter, arrivals
 from distlimit_async._engine.waiting.wakeup import TaskWakeup, Wakeup
 from distlimit_async.backends.base import Backend
 from distlimit_async.backends.counts import Counts
@@ -72,30 +72,44 @@ class Engine:
             await self.wakeup_type.let_others_run()
         asked_at = self._clock.steady() if tier.policy.slot_limits else 0
 
-        answer, seconds, waited = None, None, 0
-        if not (scheduler.waiters and scheduler.must_queue(tier.policy, call)):
-            answer = await self.ask(tier, call)
-            seconds = perf_counter() - call.began if tier.reporter.observers else None
-        if answer is None or scheduler.must_wait(tier, call, answer, arrival):
-            now = self._clock.steady()
-            waiter = Waiter(arrival, limiter, tier, call, cost, self.wakeup_type(), now)
-            waiting = _wait_with_events if tier.reporter.observers else wait
-            answer = await waiting(scheduler, waiter, answer)
-            tier, call, asked_at = waiter.tier, waiter.call, waiter.asked_at or asked_at
-            waited = self._clock.steady() - now
+        answer = seconds = waiter = slots = None
+        waited = 0
+        try:
+            if not (scheduler.waiters and scheduler.must_queue(tier.policy, call)):
+                answer = await self.ask(tier, call)
+                seconds = perf_counter() - call.began if tier.reporter.observers else None
+            if answer is None or scheduler.must_wait(tier, call, answer, arrival):
+                now = self._clock.steady()
+                waiter = Waiter(arrival, limiter, tier, call, cost, self.wakeup_type(), now, answer)
+                waiting = _wait_with_events if tier.reporter.observers else wait
+                answer = await waiting(scheduler, waiter, answer)
+                tier, call, asked_at = waiter.tier, waiter.call, waiter.asked_at or asked_at
+                waiter, waited = None, self._clock.steady() - now
 
-        if not answer.allowed:
-            answer = self._reviewed(answer, can_deny=self.options.shadow)
-        if not answer.allowed:
-            tier.gate.undo(call, answer)  # It may have left a claim.
-            denial = decision_from(answer)
-            tier.reporter.decided(call, answer, denial, seconds)
-            raise RateLimitExceeded(denial)
-        slots = Slots(tier, call, answer, asked_at) if tier.policy.slot_limits else None
-        permit = self.permit_type(tier, call, answer, waited, slots)
-        if tier.reporter.observers:
-            tier.reporter.decided(call, answer, permit, seconds)
-        return permit
+            if not answer.allowed:
+                answer = self._reviewed(answer, can_deny=self.options.shadow)
+            if not answer.allowed:
+                denial = decision_from(answer)
+                tier.reporter.decided(call, answer, denial, seconds)
+                raise RateLimitExceeded(denial)
+            if tier.policy.slot_limits:
+                slots = Slots(tier, call, answer, asked_at)
+                slots.hold()
+            permit = self.permit_type(tier, call, answer, waited, slots)
+            if tier.reporter.observers:
+                tier.reporter.decided(call, answer, permit, seconds)
+            return permit
+        except Forked:
+            terms = call.terms._replace(owner=scheduler.owner)
+            return await self.acquire(limiter, tier, call.with_terms(terms), cost)
+        except BaseException:  # Whatever the call has got is taken back: its charge, or its claim.
+            if slots is not None:
+                slots.forget()
+            if waiter is not None:
+                waiter.take_back()
+            elif answer is not None:
+                tier.gate.undo(call, answer)
+            raise
 
     def _reviewed(self, denial: Answer, can_deny: bool) -> Answer:
         """Apply `on_outage`, which may raise, and `shadow`, which lets the call through."""

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
 
+from distlimit_async._core.interrupts import raise_if_interrupt
 from distlimit_async._engine.thresholds import Shares, levels_for
 from distlimit_async.calls import Answer, Call, Key, Limit, Receipt, StoredKey, Verdict
 from distlimit_async.decision import Decision
@@ -32,7 +33,8 @@ def publish(observers: Sequence[Observer], event: Event) -> None:
     for observer in observers:
         try:
             observer(event)
-        except Exception:
+        except Exception as error:
+            raise_if_interrupt(error)
             _log.exception("observer %r failed on %s", observer, type(event).__name__)
 
 

@@ -6,6 +6,7 @@ import os
 import warnings
 from collections.abc import Iterable
 from functools import partial
+from weakref import finalize
 
 from distlimit_async._core.changes import GiveBack
 from distlimit_async._core.stepping import run_blocking
@@ -24,6 +25,7 @@ class Slots:
 
     def __init__(self, tier: Tier, call: Call, answer: Answer, asked_at: int) -> None:
         self._leases: list[Lease] = []
+        self._held = 0  # how many of them the renewer has been given
         self._pid = os.getpid()  # A forked child does not hold its parent's slots.
         self._name = tier.reporter.name
         # The renewer refers to this, and must not to the permit, or it could never be dropped.
@@ -44,8 +46,22 @@ class Slots:
                     on_lost=partial(self._report, LeaseLost),
                 )
                 self._leases.append(lease)
-                self._report(SlotsTaken, lease)
-                self._renewer.hold(lease)
+
+    def hold(self) -> None:
+        # Unlike `__del__`, this runs no Python after a release, where an interrupt would be lost.
+        self._if_dropped = finalize(self, _dropped, self._leases, self._name, self._pid)
+        self._if_dropped.atexit = False
+        for lease in self._leases:
+            self._held += 1
+            self._report(SlotsTaken, lease)
+            self._renewer.hold(lease)
+
+    def forget(self) -> None:
+        """Stop renewing them, as the call's whole charge is about to be undone."""
+        for lease in self._leases[: self._held]:
+            self._renewer.begin_release(lease)
+            self._report(SlotsReleased, lease)
+        self._leases.clear()
 
     @property
     def lost(self) -> bool:
@@ -66,6 +82,7 @@ class Slots:
                 changes[lease] = change
             if was_held:
                 self._report(SlotsReleased, lease)
+        self._if_dropped.detach()
         if not changes:
             return None
         try:
@@ -88,18 +105,19 @@ class Slots:
         for lease in leases if has_not_run(error) else ():
             self._renewer.release_failed(lease)
 
-    def __del__(self) -> None:
-        """This may run anywhere, so it takes no lock."""
-        held = [lease for lease in self._leases if lease.state is LeaseState.HELD]
-        if held and self._pid == os.getpid():
-            for lease in held:
-                lease.state = LeaseState.DROPPED
-            warnings.warn(
-                f"a permit of limiter {self._name!r} was dropped without release(), so "
-                "its slot stays taken until its lease ends; use throttle(), which releases it",
-                ResourceWarning,
-                stacklevel=1,
-            )
+
+def _dropped(leases: list[Lease], name: str, pid: int) -> None:
+    """This may run anywhere, so it takes no lock."""
+    held = [lease for lease in leases if lease.state is LeaseState.HELD]
+    if held and pid == os.getpid():
+        for lease in held:
+            lease.state = LeaseState.DROPPED
+        warnings.warn(
+            f"a permit of limiter {name!r} was dropped without release(), so "
+            "its slot stays taken until its lease ends; use throttle(), which releases it",
+            ResourceWarning,
+            stacklevel=1,
+        )
 
 
 def _report(reporter: Reporter, key: Key, kind: type[SlotEvent], lease: Lease) -> None:

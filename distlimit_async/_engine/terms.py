@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from functools import lru_cache
 
-from distlimit_async._core.forks import restart_after_fork
+from distlimit_async._core.forks import notice_fork, restart_after_fork
 from distlimit_async._core.policy import Policy
 from distlimit_async._engine.options import Options
 from distlimit_async._engine.waiting.scheduler import Scheduler
@@ -67,6 +67,7 @@ class TermsReader:
 
     def __init__(self, scheduler: Scheduler, options: Options) -> None:
         self._scheduler, self._max_wait = scheduler, options.max_wait
+        self._is_shared = options.backend.does_io
         self._may_wait = not options.shadow and options.max_waiters != 0
         self._may_book = options.max_waiters is None  # A booking needs a free place.
         self._start_afresh()
@@ -81,6 +82,8 @@ class TermsReader:
         tenant: str | None,
         weight: float,
     ) -> Terms:
+        if self._is_shared:  # The store has to tell this process's waiters from its parent's.
+            notice_fork()
         span = self._max_wait if max_wait is None else microseconds("max_wait", max_wait)
         # Slots are never booked. With a mapping, a booking could shut a count that others share.
         may_book = isinstance(key, str) and not policy.slot_limits

@@ -1,32 +1,42 @@
-"""The event loop that carries the network for blocking callers.
+"""The event loop for what has to happen between calls: leases, wake-ups and probes.
 
-1. A process has one, on a daemon thread that starts at the first call. A forked child gets its own.
+It also carries the calls of blocking callers to a store that has only an async driver.
+
+1. A process has one, on a thread that starts when it is first needed. A forked child gets its own.
 2. Jobs start in the order in which they were given. Those that arrive together start in one
    iteration of the loop, so a backend batches them as it does the calls of tasks.
 3. A job is never cancelled. A caller that is interrupted leaves it to finish.
 4. At exit the process waits, briefly, only for jobs that take back or complete a charge.
 """
 
-import _thread
 import asyncio
 import atexit
 import concurrent.futures
 import contextvars
-import selectors
 import sys
-import threading
+from _thread import RLock
 from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any, Generic, TypeVar
 
-from distlimit_async._core.forks import restart_after_fork
+from distlimit_async._core.clock import monotonic
+from distlimit_async._core.forks import notice_fork, restart_after_fork
+from distlimit_async._core.interrupts import raise_if_interrupt
+from distlimit_async._core.threads import (
+    Sleeper,
+    native_selector,
+    start_thread,
+    thread_id,
+    unpatched,
+)
 from distlimit_async.errors import BackendUnavailable, LimiterError
 
 T = TypeVar("T")
 
 _GRACE_AT_EXIT = 0.25  # seconds
+_LOOK_AGAIN = 0.5  # seconds after which a caller sees whether it has been forked, as greenlets are
 
 
 def started(function: Callable[[], Awaitable[T]]) -> asyncio.Future[T]:
@@ -39,83 +49,66 @@ def started(function: Callable[[], Awaitable[T]]) -> asyncio.Future[T]:
         return failed
 
 
+def in_thread(function: Callable[[], T]) -> asyncio.Future[T]:
+    """Run a function that blocks, for the running loop.
+
+    The loop's default executor may be full of the application's jobs, or shut down.
+    """
+    loop, outcome = asyncio.get_running_loop(), asyncio.Future[T]()
+
+    def finish(setter: Callable[[Any], None], value: object) -> None:
+        if not outcome.done():
+            setter(value)
+
+    def work() -> None:
+        try:
+            ending = partial(finish, outcome.set_result, function())
+        except Exception as error:
+            ending = partial(finish, outcome.set_exception, error)
+        with suppress(RuntimeError):  # The loop has closed.
+            loop.call_soon_threadsafe(ending)
+
+    try:
+        start_thread(work)
+    except RuntimeError:  # To hold the loop up is better than to fail.
+        work()
+    return outcome
+
+
 class Job(Generic[T]):
     """A function to call on the loop, where its result is then awaited."""
 
-    __slots__ = ("_done", "_function", "outcome")
+    __slots__ = ("_function", "outcome")
 
     def __init__(self, function: Callable[[], Awaitable[T]]) -> None:
         self._function = function
         self.outcome: asyncio.Future[T] | None = None  # from when it has started
-        self._done = threading.Lock()  # the cheapest thing on which a thread can wait
-        self._done.acquire()
 
-    def start(self) -> None:
+    def start(self, then: Callable[[], None]) -> None:
         self.outcome = started(self._function)
-        self.outcome.add_done_callback(self._finished)
-
-    def wait(self) -> "asyncio.Future[T]":
-        """Block until it has finished. This is for one thread, once."""
-        self._done.acquire()
-        assert self.outcome is not None
-        return self.outcome
-
-    def _finished(self, outcome: object) -> None:
-        self._done.release()
+        self.outcome.add_done_callback(lambda _: then())
 
 
 class _Loop(asyncio.SelectorEventLoop):
-    """An event loop that stays out of the way of the program around it."""
+    def time(self) -> float:
+        return monotonic()
 
-    def __init__(self) -> None:
-        selector = selectors.DefaultSelector()
-        self._select = selector.select
-        selector.select = self._wait_for_events  # type: ignore[method-assign]
-        super().__init__(selector)
-        self._programs_loop: asyncio.AbstractEventLoop | None = None  # one that a greenlet runs
-        self.is_inherited = False
-        self.thread = threading.Thread(target=self.run_forever, name="distlimit", daemon=True)
+    def run_in_executor(  # type: ignore[override]
+        self, executor: concurrent.futures.Executor | None, func: Callable[..., T], *args: Any
+    ) -> asyncio.Future[T]:
+        return in_thread(partial(func, *args))
 
-    def _wait_for_events(self, timeout: float | None = None) -> Any:
-        """Under gevent the thread is a greenlet, and the program's greenlets run during this wait.
-
-        They must not find a running loop, which makes Django refuse to use its database. And a
-        greenlet, unlike a thread, lives on in a forked child, where it must not read the parent's
-        replies.
-        """
-        asyncio._set_running_loop(self._programs_loop)
-        events = self._select(timeout)
-        if self.is_inherited:
-            threading.Event().wait()
-        self._programs_loop = asyncio._get_running_loop()
-        asyncio._set_running_loop(self)
-        return events
-
-    def run_in_executor(self, executor: Any, func: Callable[..., T], *args: Any) -> Any:  # type: ignore[override]
-        """Look host names up on daemon threads.
-
-        The usual pool delays the exit, and refuses work as soon as the main thread has ended.
-        """
-        if executor is not None:
-            return super().run_in_executor(executor, func, *args)
-        future: concurrent.futures.Future[T] = concurrent.futures.Future()
-        future.set_running_or_notify_cancel()
-
-        def work() -> None:
-            try:
-                future.set_result(func(*args))
-            except Exception as error:
-                future.set_exception(error)
-
-        _thread.start_new_thread(work, ())  # `Thread.start` would let other greenlets run.
-        return asyncio.wrap_future(future, loop=self)
+    async def getaddrinfo(self, *args: Any, **options: Any) -> Any:
+        return await in_thread(partial(unpatched("socket", "getaddrinfo"), *args, **options))
 
 
 class Background:
     """Runs jobs on the loop, for any thread."""
 
     _is_called: bool  # The loop has been told of the jobs, and has yet to take them.
-    _all_finished: threading.Event | None  # while somebody waits for what was posted
+    _has_thread: bool
+    _all_finished: Sleeper | None  # while somebody waits for what was posted
+    _thread_id: int | None  # while the loop runs
 
     def __init__(self) -> None:
         self._loop: _Loop | None = None
@@ -127,7 +120,8 @@ class Background:
 
     @property
     def is_running(self) -> bool:
-        return self._loop is not None
+        notice_fork()
+        return self._has_thread
 
     def run(self, job: Job[T], if_interrupted: Callable[[T], None] | None = None) -> T:
         """Block until the job has finished, and return its result or raise its error.
@@ -135,64 +129,93 @@ class Background:
         If the wait is interrupted, as by Ctrl-C, `if_interrupted` is later given the result on the
         loop.
         """
-        if sys.is_finalizing():  # Daemon threads have stopped for good.
+        notice_fork()
+        if sys.is_finalizing():  # Other threads have stopped for good.
             raise BackendUnavailable("the interpreter is shutting down")
-        loop = self._loop or self._start()
-        if threading.get_ident() == loop.thread.ident:
+        if thread_id() == self._thread_id:
             raise RuntimeError(
-                "a blocking call cannot be made while an outage is being reported, "
-                "because that happens on the thread that would have to answer it"
+                "this blocking call cannot be made while an outage or a lost lease is being "
+                "reported, because that happens on the thread that would have to answer it"
             )
+        sleeper, jobs = Sleeper(), self._jobs
         try:
-            self._jobs.append(job.start)
-            if not self._is_called:
-                self._is_called = True
-                loop.call_soon_threadsafe(self._start_jobs, context=self._context)
-            outcome = job.wait()
+            jobs.append(partial(job.start, sleeper.wake))
+            is_served = (self._is_called and self._has_thread) or self.start()
+            while job.outcome is None or not job.outcome.done():
+                if jobs is not self._jobs:
+                    raise forked_away()
+                if is_served:
+                    sleeper.sleep(_LOOK_AGAIN)
+                else:
+                    self._stand_in(job)
+            if job.outcome.exception() is None:
+                return job.outcome.result()
         except BaseException:
-            self.post(partial(_follow_up, job, if_interrupted))
+            if jobs is self._jobs:
+                self.post(partial(_follow_up, job, if_interrupted))
             raise
-        return outcome.result()
+        return job.outcome.result()
 
     def post(self, function: Callable[[], Awaitable[object]]) -> None:
         """Have a function called on the loop, and its result awaited. This never blocks.
 
         Nobody hears of an outage that it meets.
         """
-        if sys.is_finalizing():
-            return
-        if self._loop is None:
-            self._start()
+        notice_fork()
         self._unfinished.add(job := Job(function))
-        self.call(partial(self._start_posted, job))
+        self.call(partial(job.start, partial(self._finished, job)))
 
-    def call(self, function: Callable[[], None]) -> None:
+    def call(self, function: Callable[[], object]) -> None:
         """Have a plain function called on the loop, in turn with the jobs. This never blocks."""
+        notice_fork()
         if not sys.is_finalizing():
-            loop = self._loop or self._start()
             self._jobs.append(function)
-            loop.call_soon_threadsafe(self._start_jobs, context=self._context)
+            self.start()
 
     def finish(self, seconds: float) -> None:
         """Wait for what has been posted, but no longer than this."""
-        if self._unfinished:
-            self._all_finished = finished = threading.Event()
+        if self.is_running and self._unfinished:
+            self._all_finished = sleeper = Sleeper()
             if self._unfinished:
-                finished.wait(seconds)
+                sleeper.sleep(seconds)
 
-    def _start(self) -> _Loop:
-        with self._starting:
-            if self._loop is not None:
-                return self._loop
-            loop = self._loop = _Loop()
-        # This is outside the lock because under gevent it lets other greenlets run.
-        try:
-            loop.thread.start()
-        except RuntimeError:  # There are too many threads, and a later call may try again.
-            self._loop = None
-            loop.close()
-            raise
-        return loop
+    def start(self) -> bool:
+        """Tell the loop of the jobs. Return False if it has no thread and none can be had.
+
+        That is so on Python 3.12 once the main thread has ended.
+        """
+        if self._loop is None:
+            with self._starting:
+                self._loop = self._loop or _Loop(native_selector())
+        self._is_called = True
+        self._loop.call_soon_threadsafe(self._start_jobs, context=self._context)
+        if not self._has_thread:
+            try:
+                start_thread(self._run_loop)
+            except RuntimeError as error:
+                raise_if_interrupt(error)
+                return self._thread_id == thread_id()
+            self._has_thread = True
+        return True
+
+    def _run_loop(self) -> None:
+        """Callers that race, or are interrupted, may start more threads than one."""
+        assert self._loop is not None
+        if self._threads.setdefault("first", thread_id()) == thread_id():
+            with self._running:
+                self._thread_id = thread_id()
+                self._loop.run_forever()
+
+    def _stand_in(self, job: Job[T]) -> None:
+        """Run the loop on the caller's thread until the job is done."""
+        assert self._loop is not None
+        if self._running.acquire(timeout=_LOOK_AGAIN):
+            try:
+                self._thread_id = thread_id()
+                self._loop.run_until_complete(_until_done(job))
+            finally:
+                self._thread_id = None
+                self._running.release()
 
     def _start_jobs(self) -> None:
         self._is_called = False
@@ -203,28 +226,35 @@ class Background:
             if self._jobs:  # A plain function has raised, which must not strand those behind it.
                 asyncio.get_running_loop().call_soon(self._start_jobs)
 
-    def _start_posted(self, job: Job[object]) -> None:
-        def finished(outcome: "asyncio.Future[object]") -> None:
-            self._unfinished.discard(job)
-            if self._all_finished and not self._unfinished:
-                self._all_finished.set()
-            with suppress(LimiterError):
-                outcome.result()
-
-        job.start()
+    def _finished(self, job: Job[object]) -> None:
+        self._unfinished.discard(job)
+        if self._all_finished and not self._unfinished:
+            self._all_finished.wake()
         assert job.outcome is not None
-        job.outcome.add_done_callback(finished)
+        with suppress(LimiterError):
+            job.outcome.result()
 
     def _start_afresh(self) -> None:
         if self._loop is not None:
-            self._loop.is_inherited = True
             self._inherited.append(self._loop)
-        self._loop = None
-        self._starting = threading.Lock()
-        self._jobs: deque[Callable[[], None]] = deque()
-        self._is_called = False
+        self._loop = self._thread_id = self._all_finished = None
+        self._starting, self._running = RLock(), RLock()
+        self._threads: dict[str, int] = {}
+        self._jobs: deque[Callable[[], object]] = deque()
+        self._is_called = self._has_thread = False
         self._unfinished: set[Job[object]] = set()  # of those that were posted
-        self._all_finished = None
+
+
+def forked_away() -> BackendUnavailable:
+    """What a greenlet gets in a forked child, for a call whose answer goes to the parent."""
+    outage = BackendUnavailable("the process forked while the call was on its way")
+    outage._may_have_run = True
+    return outage
+
+
+async def _until_done(job: Job[T]) -> None:
+    assert job.outcome is not None  # It was given first.
+    await asyncio.wait([job.outcome])
 
 
 async def _follow_up(job: Job[T], then: Callable[[T], None] | None) -> None:

@@ -11,6 +11,7 @@ from distlimit_async._core.clock import Clock, ManualClock
 from distlimit_async._core.weak_set import WeakSet
 from distlimit_async.backends.background import Job, background
 from distlimit_async.backends.counts import Counts
+from distlimit_async.backends.handover import HandedOverCounts
 from distlimit_async.backends.leases import Renewer
 from distlimit_async.calls import Limit
 from distlimit_async.units import DAY, MILLISECOND, SECOND, Duration, microseconds
@@ -34,7 +35,7 @@ class Listener(Protocol):
 class Backend(ABC):
     """A store of counts. Only `aclose`, `close`, `async with` and `with` are for users."""
 
-    does_io = True  # Its counts need an event loop.
+    does_io = True
     scope = ""  # Tickets are good wherever this and the limiter's name agree.
 
     def __init__(self, clock: Clock) -> None:
@@ -47,6 +48,11 @@ class Backend(ABC):
     @abstractmethod
     def prepare(self, limits: Sequence[Limit]) -> Counts:
         """The counts under these limits. This does no I/O."""
+
+    def prepare_blocking(self, limits: Sequence[Limit]) -> Counts:
+        """The same for callers that block, so that no verb suspends."""
+        counts = self.prepare(limits)
+        return HandedOverCounts(counts, self.listen) if counts.suspends else counts
 
     def watch(self, claim: int, wake: Callable[[], None]) -> None:
         """Have `wake` called when the holder of this claim should ask again."""
@@ -69,20 +75,28 @@ class Backend(ABC):
         await anyio.lowlevel.checkpoint()  # Yield once, so that the dismissed waiters can raise.
         if self.does_io:
             await self._disconnect()
-            if background.is_running:
-                await anyio.to_thread.run_sync(self.close)
+            if background.is_running or self._has_blocking_connections():
+                # The application's own jobs may have filled anyio's default limiter.
+                await anyio.to_thread.run_sync(self.close, limiter=anyio.CapacityLimiter(1))
             self._dismiss_waiters()  # those whose calls were in flight, and have begun to wait
             await anyio.lowlevel.checkpoint()
 
     def close(self) -> None:
         """`aclose` for blocking code. Event loops close their own connections when they end."""
         self._dismiss_waiters()
+        self._disconnect_blocking()
         if self.does_io and background.is_running:
             background.run(Job(self._disconnect))
-            self._dismiss_waiters()
+        self._dismiss_waiters()
 
     async def _disconnect(self) -> None:  # noqa: B027
         """Finish the calls made on the running event loop, and close its connections."""
+
+    def _has_blocking_connections(self) -> bool:
+        return False
+
+    def _disconnect_blocking(self) -> None:  # noqa: B027
+        """Finish the calls that blocking callers have made, and close their connections."""
 
     def _dismiss_waiters(self) -> None:
         for listener in self.listeners:

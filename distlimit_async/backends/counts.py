@@ -41,7 +41,7 @@ class Counts(ABC):
         return self
 
     def is_down(self, keys: Keys) -> bool:
-        """Whether these keys are known to be out of reach. If so, try them in the background."""
+        """Whether these keys are known to be out of reach."""
         return False
 
     def undo(self, call: Call, answer: Answer) -> None:

@@ -13,7 +13,7 @@ new one, in one step, if the old one has not expired. The rules:
 """
 
 import asyncio
-import threading
+from _thread import RLock
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -128,12 +128,12 @@ class Renewer:
         lease.due_at = due_at = (since // tick + ticks) * tick
         self._due[due_at][lease] = None
         if due_at < self.next_due:
+            self._call_at_next_due()  # first, so that an interrupt cannot leave the timer unset
             self.next_due = due_at
-            self._call_at_next_due()
 
     def _unschedule(self, lease: Lease) -> None:
         if lease.due_at is not None:
-            del self._due[lease.due_at][lease]
+            self._due[lease.due_at].pop(lease, None)
             lease.due_at = None
 
     def _take_due(self, now: int) -> list[Lease]:
@@ -153,7 +153,9 @@ class Renewer:
     def _set_timer(self) -> None:
         if self._timer is not None:
             self._timer.cancel()
-        if (next_due := self.next_due) < FOREVER:
+        with self._lock:
+            next_due = self.next_due
+        if next_due < FOREVER:
             delay = next_due - self.clock.steady() if self.clock.is_real else _MANUAL_CLOCK_POLL
             self._timer = asyncio.get_running_loop().call_later(delay / SECOND, self._tick)
 
@@ -227,7 +229,7 @@ class Renewer:
             self._lose(lease)
 
     def _start_afresh(self) -> None:
-        self._lock = threading.RLock()
+        self._lock = RLock()
         self._due: dict[int, dict[Lease, None]] = defaultdict(dict)  # by the instant of a tick
         self.next_due = FOREVER
         self._timer = None

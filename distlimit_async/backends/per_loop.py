@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Generic, Protocol, TypeVar
 from weakref import WeakValueDictionary, finalize, ref
 
-from distlimit_async._core.forks import restart_after_fork
+from distlimit_async._core.forks import notice_fork, restart_after_fork
 from distlimit_async.errors import BackendMisconfigured
 
 
@@ -95,6 +95,7 @@ class PerLoop(Generic[L]):
             raise BackendMisconfigured(message) from None
         owner = self._last_used()
         if owner is None or owner.loop is not loop or not owner.is_open:
+            notice_fork()
             owner = self._owners.get(id(loop))
             if owner is None or not owner.is_open:
                 owner = self._owners[id(loop)] = _Owner(self._make())

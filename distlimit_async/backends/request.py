@@ -18,6 +18,7 @@ class Request:
     future: Future[Any]  # of an answer, or of the changes' results
     call: Call  # For an adjustment it has the key of each change, and no costs.
     changes: Changes = ()
+    is_probe = False  # It passes an open circuit, and its success ends no outage.
 
     def is_wanted(self) -> bool:
         return not self.future.done() or bool(self.changes)
@@ -31,12 +32,15 @@ class Request:
         return ()
 
     def fail(self, error: Exception, may_have_run: bool = False) -> None:
-        """Deliver an error. One of ours is copied, or it would collect every caller's traceback."""
-        if self.future.done():
-            return
-        if isinstance(error, LimiterError):
-            cause, error = error.__cause__, type(error)(*error.args)
-            error.__cause__ = cause
-        if isinstance(error, BackendUnavailable):
-            error._may_have_run = may_have_run
-        self.future.set_exception(error)
+        if not self.future.done():
+            self.future.set_exception(own_copy(error, may_have_run))
+
+
+def own_copy(error: Exception, may_have_run: bool) -> Exception:
+    """An error for one caller. One of ours that many shared would collect all their tracebacks."""
+    if isinstance(error, LimiterError):
+        cause, error = error.__cause__, type(error)(*error.args)
+        error.__cause__ = cause
+    if isinstance(error, BackendUnavailable):
+        error._may_have_run = may_have_run
+    return error

@@ -1,6 +1,6 @@
 """What the metrics observers share: which event moves which figure. No key or tenant is a label."""
 
-import threading
+from _thread import RLock
 from abc import ABC, abstractmethod
 
 from distlimit_async._core.forks import restart_after_fork
@@ -95,4 +95,4 @@ class MetricsObserver(ABC):
     def _add_outage(self, limiter: str, change: int) -> None: ...
 
     def _start_afresh(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = RLock()

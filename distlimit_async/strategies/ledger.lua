@@ -19,9 +19,8 @@ local function append(s, list, expiry, cost)
   elseif expiry > s[LAPSE] then
     local length = command('RPUSH', list, format('%d %d', s[LAPSE], s[TOTAL]))
     -- A list that had no live entries has no TTL, or that of an earlier generation.
-    if length == 1 or s[FIRST] == s[LAST] or not ttl_covers(s[LAPSE], expiry) then
-      command('PEXPIRE', list, time_to_live(expiry))
-    end
+    local ttl = time_to_live(expiry, length > 1 and s[FIRST] < s[LAST] and s[LAPSE])
+    if ttl then command('PEXPIRE', list, ttl) end
     s[SPREAD], s[LAST] = s[SPREAD] + expiry - s[LAPSE], s[LAST] + 1
     -- Trimming also clears out the entries of an earlier generation.
     if length > s[LAST] - s[FIRST] then s.aged = true end

@@ -68,7 +68,7 @@ class Outcome(NamedTuple):
 
 def tap_pipes() -> list[Any]:
     """A list that gains each call that this library sends; the server sees only batches."""
-    from distlimit_async.backends.redis.transport.pipe import Pipe
+    from distlimit_async.backends.redis.transport.loop_pipe import LoopPipe as Pipe
 
     sent, submit = [], Pipe.submit
     Pipe.submit = lambda pipe, request: sent.append(None) or submit(pipe, request)

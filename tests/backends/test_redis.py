@@ -194,7 +194,7 @@ async def test_limiters_and_tiers_share_script_calls(server, make):
 
 async def test_a_busy_key_is_written_twice_in_a_batch_and_keeps_its_ttl(server, make):
     limiter = make(TokenBucket(100, 600))
-    await limiter.peek()
+    await asyncio.gather(limiter.peek(), limiter.peek())  # After a lone call, one leaves at once.
     commands(server)
     await asyncio.gather(*(limiter.try_acquire("k") for _ in range(12)))
     assert commands(server)["set"] == 2

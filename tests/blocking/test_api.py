@@ -20,7 +20,7 @@ from distlimit_async import (
 )
 from distlimit_async.events import OutageStarted
 from distlimit_async.testing import isolated
-from tests.support.servers import Server, wait_until
+from tests.support.servers import Server
 
 
 @pytest.mark.parametrize(("twin", "original"), [(Limiter, AsyncLimiter), (BlockingPermit, Permit)])
@@ -153,19 +153,16 @@ def test_each_outage_policy_holds(dead_url):
         local.acquire(max_wait=1)
 
 
-def test_an_outage_observer_that_would_deadlock_gets_an_error(dead_url):
-    errors = []
+def test_an_outage_observer_may_call_the_limiter(dead_url):
+    seen = []
 
     def observer(event):
         if isinstance(event, OutageStarted):
-            with pytest.raises(RuntimeError, match="outage is being reported") as error:
-                limiter.peek()
-            errors.append(error)
+            seen.append(limiter.peek().degraded)
 
-    limiter = Limiter("1/s", RedisBackend(dead_url), name="test", observers=[observer])
-    with pytest.raises(BackendUnavailable):
-        limiter.peek()
-    wait_until(lambda: errors, "the observer")
+    options = {"on_outage": "allow", "observers": [observer]}
+    limiter = Limiter("1/s", RedisBackend(dead_url), name="test", **options)
+    assert limiter.peek().degraded and seen == [True]
 
 
 def test_a_call_may_span_the_shards_of_a_cluster(cluster):

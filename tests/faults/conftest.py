@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from distlimit_async import AsyncLimiter, BackendUnavailable, RedisBackend
+from distlimit_async import AsyncLimiter, BackendUnavailable, Limiter, RedisBackend
+from tests.support.blocking import threaded
 from tests.support.loop_time import LoopTime
 from tests.support.proxy import Proxy
 from tests.support.servers import Server
@@ -15,14 +16,15 @@ OPERATIONS = Path(__file__).parents[2] / "docs" / "operations.md"
 
 
 @pytest.fixture
-async def connect():
+async def connect(driver):
     """Builds a limiter on a backend of its own, which is closed after the test."""
     async with AsyncExitStack() as stack:
 
         def build(url, limits="5/hour", *, timeout=30, backend=None, **options):
             made = RedisBackend(url, timeout=timeout, **backend or {})
             stack.push_async_callback(made.aclose)
-            return AsyncLimiter(limits, made, **{"name": "test"} | options)
+            kind = AsyncLimiter if driver == "async" else Limiter
+            return threaded(kind(limits, made, **{"name": "test"} | options))
 
         yield build
 

@@ -9,7 +9,7 @@ import pytest
 from redis.asyncio import Redis
 
 from distlimit_async import BackendMisconfigured, BackendUnavailable, LeakyBucket, RedisBackend
-from distlimit_async.backends.redis import endpoint
+from distlimit_async.backends.redis.routing import endpoint
 from tests.faults.conftest import recovered
 from tests.support.hosts import HOSTS, Twemproxy
 from tests.support.proxy import Proxy

@@ -7,6 +7,7 @@ import pytest
 
 from distlimit_async import BackendUnavailable, LocalFallback, RateLimitExceeded, TokenBucket
 from tests.faults.conftest import recovered
+from tests.support.servers import until
 from tests.support.timeline import admitted, allowed, denied, expect
 
 POLICIES = ["raise", "allow", "deny", LocalFallback(0.5)]
@@ -110,19 +111,37 @@ async def test_a_waiter_meets_the_policy_when_an_outage_lasts(connect, own_serve
     )
 
 
-async def test_an_open_circuit_sends_nothing_but_one_probe(connect, proxy):
-    limiter = connect(proxy.url, timeout=0.2, on_outage="allow")
+async def test_while_the_circuit_is_open_only_the_background_tries_the_server(connect, proxy):
+    limiter = connect(proxy.url, timeout=0.2)
     proxy.go_silent()
+    for _ in range(2):
+        with pytest.raises(BackendUnavailable):
+            await limiter.try_acquire()
+    link, probed = limiter._tier.gate.counts._current(), proxy.accepted + 3
+    (pipe,) = link.pipes.values()
+    pipe._connect = None  # A caller that tried the server would raise another error.
+    while proxy.accepted < probed:
+        with pytest.raises(BackendUnavailable, match="did not answer"):
+            await limiter.try_acquire()
+        assert pipe.is_idle
+        await asyncio.sleep(0.01)
+    del pipe._connect
+    proxy.heal()
+    await until(lambda: not limiter._tier.gate.counts.is_down(("",)))  # with no call at all
+    assert (await limiter.try_acquire()).remaining == 4
+
+
+async def test_the_probes_end_when_the_backend_is_closed(connect, proxy, own_server):
+    proxy.target_port = own_server.port
+    own_server.stop()
+    limiter = connect(proxy.url, on_outage="allow")
     await admitted(limiter, 2)
-    # Of a crowd of calls, none waits for the server until a probe is due, and then only one.
-    # On a slow machine a probe may be due for every crowd, so go on until both have been seen.
-    seen = set()
-    while seen != {0, 1}:
-        tasks = [asyncio.create_task(limiter.try_acquire()) for _ in range(50)]
-        await asyncio.sleep(0)
-        seen.add(sum(not task.done() for task in tasks))
-        assert seen <= {0, 1}
-        assert all(decision.degraded for decision in await asyncio.gather(*tasks))
+    watched = limiter.backend._settings.prober._watched
+    await until(lambda: watched)
+    await limiter.backend.aclose()
+    await until(lambda: not watched)
+    own_server.start()
+    assert not (await limiter.try_acquire()).degraded
 
 
 async def test_counts_tell_that_they_are_down_and_probe_in_the_background(connect, own_server):

@@ -7,6 +7,7 @@ import inspect
 
 from distlimit_async import AsyncLimiter, BlockingPermit, Limiter, Permit
 from distlimit_async._core.stepping import run_blocking
+from distlimit_async.backends.background import in_thread
 
 
 class Awaited:
@@ -63,6 +64,25 @@ class Awaited:
 
     async def __aexit__(self, *exc_info):
         return self._inner.__exit__(*exc_info)
+
+
+class Threaded(Awaited):
+    """Makes each call on a thread of its own, so that calls overlap and the test's loop runs on."""
+
+    def __getattr__(self, name):
+        value = getattr(self._inner, name)
+        if not inspect.iscoroutinefunction(getattr(self._twin, name, None)):
+            return (lambda *a, **k: threaded(value(*a, **k))) if inspect.ismethod(value) else value
+
+        async def verb(*args, **kwargs):
+            return threaded(await in_thread(functools.partial(value, *args, **kwargs)))
+
+        return verb
+
+
+def threaded(value):
+    wrapped = awaited(value)
+    return Threaded(value, wrapped._twin) if isinstance(wrapped, Awaited) else value
 
 
 def awaited(value):

@@ -9,7 +9,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from distlimit_async._core.changes import Change, Result
+from distlimit_async._core.changes import Change, Result, undoing
 from distlimit_async._core.rules import claims
 from distlimit_async._core.rules.adjust import Adjustment
 from distlimit_async._core.rules.count import Count, StoredLimit, save_all
@@ -77,14 +77,20 @@ class Rules:
                 return self._deny(call, now)
             charges.append(charge)
 
-        for stored in self._stored:
-            key, (state, _) = keys[stored.index], charges[stored.index]
-            if key in stored.states:
-                stored.states[key] = state
-            else:
-                stored.counts.save(key, state)
         answer = Admitted()
         answer.limits, answer.charges = self._limits, charges
+        try:
+            for stored in self._stored:
+                key, (state, _) = keys[stored.index], charges[stored.index]
+                if key in stored.states:
+                    stored.states[key] = state
+                else:
+                    stored.counts.save(key, state)
+        except BaseException:  # After an interrupt, such as Ctrl-C, no count stays charged.
+            for stored, key, (state, _) in zip(self._stored, keys, charges, strict=True):
+                stored.counts.save(key, state)
+            self.adjust(undoing(call, answer), now)
+            raise
         return answer
 
     def _deny(self, call: Call, now: int) -> Answer:

@@ -24,7 +24,7 @@ invariants hold after every step, and tests/waiting/invariants.py checks that th
 import functools
 import itertools
 import secrets
-import threading
+from _thread import RLock
 from collections.abc import Callable
 from typing import Concatenate, ParamSpec, TypeVar
 
@@ -338,7 +338,11 @@ class Scheduler:
         self._queues.move_to_tier(waiter, tier, call)
 
     def _start_afresh(self) -> None:
-        self._lock = threading.RLock()
+        self._lock = RLock()
         self.owner = 1 + secrets.randbelow(10**12)
         self._claim_ids = itertools.count(1 + secrets.randbits(46))
-        self._queues.clear()  # A forked child has none of its parent's waiters.
+        for waiter in self.waiters:  # Of a parent's waiters, only greenlets live on in a child.
+            waiter.is_inherited = True
+            if waiter.wakeup.is_thread:
+                waiter.wakeup.wake()
+        self._queues.clear()

@@ -62,8 +62,11 @@ async def _until_admitted(scheduler: Scheduler, waiter: Waiter, answer: Answer |
             if _is_out_of_reach(scheduler, waiter, answer):
                 raise _GivesUp(answer)
             scheduler.refused(waiter, answer, call.terms)
-        call = await _until_next_ask(scheduler, waiter)
-        answer = await waiter.tier.gate.ask_in_turn(call)
+            waiter.loose_answer = None
+        call, gate = await _until_next_ask(scheduler, waiter), waiter.tier.gate
+        answer = await gate.ask_in_turn(call)
+        waiter.loose_answer = gate, call, answer
+        waiter.check_process()
         if not isinstance(answer, Unanswered):
             scheduler.answered(waiter)
         elif scheduler.rides_out(waiter, answer.outage):
@@ -90,14 +93,13 @@ async def _until_next_ask(scheduler: Scheduler, waiter: Waiter) -> Call:
             continue
         too_late = None if last_moment is None else last_moment + 1
         await waiter.wakeup.sleep(clock, waiter.ask_at if waiter.phase is SLEEPING else too_late)
+        waiter.check_process()
 
 
 async def _until_due(scheduler: Scheduler, waiter: Waiter, answer: Answer) -> bool:
     """Wait for the instant of an admission. Return False if it had to be given back."""
     clock, is_kept = scheduler.clock, False
     due = clock.steady() + (answer.turn.delay if answer.turn else 0)
-    # Once it is QUEUED again, an `update` in another thread may replace these.
-    gate, call = waiter.tier.gate, waiter.call
     try:
         make_way_at = scheduler.admitted(waiter, answer, due)
         while not (is_kept := scheduler.may_go(waiter, now := clock.steady(), make_way_at, due)):
@@ -105,10 +107,11 @@ async def _until_due(scheduler: Scheduler, waiter: Waiter, answer: Answer) -> bo
                 break
             until = make_way_at if now < make_way_at else due if now < due else None
             await waiter.wakeup.sleep(clock, until)
+            waiter.check_process()
         return is_kept
     finally:
         if not is_kept:
-            gate.undo(call, answer)
+            waiter.take_back()
 
 
 async def _check_deadline(scheduler: Scheduler, waiter: Waiter, mark: list[int]) -> None:
@@ -117,6 +120,7 @@ async def _check_deadline(scheduler: Scheduler, waiter: Waiter, mark: list[int])
 
     async def too_late_for(forecast: Call | None) -> Answer | None:
         estimate = await gate.ask(forecast, write=False) if forecast else None
+        waiter.check_process()
         if estimate is None or isinstance(estimate, Unanswered):  # It may yet ride out an outage.
             return None
         return estimate if _is_out_of_reach(scheduler, waiter, estimate) else None

@@ -6,7 +6,7 @@ from enum import Enum, auto
 
 from distlimit_async._engine.tier import HasTier, Tier
 from distlimit_async._engine.waiting.wakeup import Wakeup
-from distlimit_async.calls import Call, Cost, Rank
+from distlimit_async.calls import Answer, Call, Cost, Rank
 from distlimit_async.units import FOREVER
 
 arrivals = itertools.count()  # Numbers the calls to `acquire` in the order that they come.
@@ -26,6 +26,10 @@ class Phase(Enum):
 OUTSIDE, QUEUED, ASKING, SLEEPING, BOOKED, ADMITTED = Phase
 
 
+class Forked(Exception):
+    """The waiter's place and any charge are its parent's, so it has to start again."""
+
+
 class Waiter:
     """What is asked for, and all that is known about the call's turn."""
 
@@ -38,6 +42,7 @@ class Waiter:
         cost: Cost,
         wakeup: Wakeup,
         now: int,
+        answer: Answer | None = None,
     ) -> None:
         self.arrival = arrival  # the order of arrival
         self.limiter, self.tier = limiter, tier
@@ -48,6 +53,9 @@ class Waiter:
         self.deadline = now + call.terms.max_wait if call.terms.max_wait < FOREVER else None
         self.phase = OUTSIDE
         self.error: Exception | None = None  # to be raised in its own task
+        self.is_inherited = False  # by a forked child, as a greenlet is
+        # The backend's last answer, unless that has been undone or the queues have its claim.
+        self.loose_answer = None if answer is None else (tier.gate, call, answer)
 
         self.claim = 0
         self.claimed: dict[int, tuple[float, float]] = {}  # by limit: its tag, the virtual time
@@ -69,6 +77,17 @@ class Waiter:
     def time_left(self, now: int) -> int:
         """The time left until the deadline; negative after it."""
         return FOREVER if self.deadline is None else self.deadline - now
+
+    def take_back(self) -> None:
+        loose, self.loose_answer = self.loose_answer, None
+        if loose and not self.is_inherited:
+            gate, call, answer = loose
+            gate.undo(call, answer)
+
+    def check_process(self) -> None:
+        """Call this after whatever let other greenlets run."""
+        if self.is_inherited:
+            raise Forked
 
     def notify(self) -> None:
         """Its turn may have come nearer."""

@@ -1,7 +1,6 @@
 """How a waiter sleeps: until a time, or until any thread wakes it."""
 
 import asyncio
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,8 +10,10 @@ from typing import Any
 import anyio
 import anyio.lowlevel
 
-from distlimit_async._core.clock import Clock, ManualClock
+from distlimit_async._core.clock import Clock, ManualClock, is_time_frozen
+from distlimit_async._core.threads import Sleeper, thread_id
 from distlimit_async._engine.waiting.budget import Budget, budgets
+from distlimit_async.backends.background import background
 from distlimit_async.units import DAY, SECOND
 
 
@@ -60,7 +61,7 @@ class TaskWakeup(Wakeup):
 
     def __init__(self) -> None:
         self._loop = _running_loop()
-        self._thread = threading.get_ident()
+        self._thread = thread_id()
         self._end_sleep: Callable[[], None] | None = None
         self._woken = False
 
@@ -69,7 +70,7 @@ class TaskWakeup(Wakeup):
         if (end_sleep := self._end_sleep) is None:
             return
         with suppress(RuntimeError):  # its loop has closed
-            if threading.get_ident() == self._thread:
+            if thread_id() == self._thread:
                 end_sleep()
             elif isinstance(self._loop, asyncio.AbstractEventLoop):
                 self._loop.call_soon_threadsafe(end_sleep)
@@ -80,6 +81,8 @@ class TaskWakeup(Wakeup):
         # On asyncio a cancel scope would also swallow a `Task.cancel` that came in the same
         # iteration as its deadline, so there the alarm is a timer.
         timer = None
+        if seconds is not None and is_time_frozen():  # So are its own loop's timers.
+            background.call(lambda: asyncio.get_running_loop().call_later(seconds, self.wake))
         try:
             if isinstance(self._loop, asyncio.AbstractEventLoop):
                 future = self._loop.create_future()
@@ -119,20 +122,18 @@ class TaskWakeup(Wakeup):
 class ThreadWakeup(Wakeup):
     """The wake-up of a thread, or of one of gevent's greenlets. Its `sleep` blocks."""
 
-    __slots__ = ("_asleep",)
+    __slots__ = ("_sleeper",)
 
     is_thread = True
 
     def __init__(self) -> None:
-        self._asleep = threading.Lock()  # It is free only while a wake-up is being remembered.
-        self._asleep.acquire()
+        self._sleeper = Sleeper()
 
     def wake(self) -> None:
-        with suppress(RuntimeError):  # it has been woken already
-            self._asleep.release()
+        self._sleeper.wake()
 
     async def _sleep(self, seconds: float | None) -> None:
-        self._asleep.acquire(timeout=-1 if seconds is None else seconds)
+        self._sleeper.sleep(seconds)
 
 
 def _running_loop() -> Any:

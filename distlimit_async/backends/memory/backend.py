@@ -1,7 +1,7 @@
 """The in-process backend: a lock, a clock and a store."""
 
 import secrets
-import threading
+from _thread import RLock
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NoReturn
 
@@ -74,7 +74,7 @@ class MemoryBackend(Backend):
 
     def _start_afresh(self) -> None:
         # Re-entrant, because a waiter that is garbage collected cleans up wherever that happens.
-        self.lock = threading.RLock()
+        self.lock = RLock()
 
 
 class MemoryCounts(Counts):
@@ -100,12 +100,18 @@ class MemoryCounts(Counts):
     async def take(self, call: Call) -> Answer:
         if self._has_slots:
             self._backend.renewer.catch_up()
-        with self._backend.lock:
-            now = self._clock.now()
-            answer = self._rules.take(call, now)
-            if now >= self._store.next_tidy:
-                self._store.tidy(now, self._rows(enumerate(call.keys)))
-            return answer
+        answer = None
+        try:
+            with self._backend.lock:
+                now = self._clock.now()
+                answer = self._rules.take(call, now)
+                if now >= self._store.next_tidy:
+                    self._store.tidy(now, self._rows(enumerate(call.keys)))
+                return answer
+        except BaseException:  # An interrupt, such as Ctrl-C, must not leave it charged.
+            if answer is not None:
+                self.undo(call, answer)
+            raise
 
     async def peek(self, call: Call) -> Answer:
         if self._has_slots:

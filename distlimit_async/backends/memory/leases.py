@@ -23,11 +23,19 @@ class InProcessRenewer(Renewer):
     def catch_up(self) -> None:
         with self._lock:
             now = self.clock.now()  # by which the store ends leases, even if it leaps
-            due = self._take_due(now) if now >= self.next_due else []
-            for lease in due:
-                if lease.state is LeaseState.HELD:
-                    run_blocking(_renew(lease))
-                    self._schedule(lease, TICKS_TO_RENEWAL, now)
+            if now < self.next_due:
+                return
+            due = [lease for at, leases in self._due.items() if at <= now for lease in leases]
+            try:
+                for lease in self._take_due(now):
+                    if lease.state is LeaseState.HELD:
+                        run_blocking(_renew(lease))
+                        self._schedule(lease, TICKS_TO_RENEWAL, now)
+            except BaseException:  # After an interrupt, the next call renews them.
+                for lease in due:
+                    self._unschedule(lease)
+                    self._schedule(lease, 0, now)
+                raise
         for lease in due:
             if lease.state is LeaseState.DROPPED:
                 self._lose(lease)
@@ -48,7 +56,8 @@ class InProcessRenewer(Renewer):
 
 
 async def _renew(lease: Lease) -> None:
-    (receipt,) = await lease.counts.adjust([lease.renewal(lease.slots)])
+    renewal, lease.can_give_back = lease.renewal(lease.slots), False  # never twice
+    (receipt,) = await lease.counts.adjust([renewal])
     if receipt is None:
         (receipt,) = await lease.counts.adjust([Charge(lease.index, lease.key, lease.slots)])
-    lease.receipt = receipt
+    lease.receipt, lease.can_give_back = receipt, True

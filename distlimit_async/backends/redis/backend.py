@@ -1,6 +1,6 @@
 """The Redis backend: its settings, and what its counts share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,16 +9,17 @@ from redis.asyncio import Redis, RedisCluster
 from distlimit_async._core.clock import ManualClock, as_clock
 from distlimit_async.backends.base import Backend, checked_timeout
 from distlimit_async.backends.breaker import Breaker
+from distlimit_async.backends.counts import Counts
+from distlimit_async.backends.probes import Prober
 from distlimit_async.backends.redis import layout
 from distlimit_async.backends.redis.counts import RedisCounts, RememberingCounts
 from distlimit_async.backends.redis.denials import Denials
-from distlimit_async.backends.redis.endpoint import EndpointLink
-from distlimit_async.backends.redis.topology.cluster import ClusterLink
-from distlimit_async.backends.redis.topology.link import Link
-from distlimit_async.backends.redis.topology.links import Links
-from distlimit_async.backends.redis.topology.sentinel import SentinelLink
+from distlimit_async.backends.redis.links.link import Links
+from distlimit_async.backends.redis.links.links import BlockingLinks, LoopLinks
+from distlimit_async.backends.redis.script.codec import RedisRequest
+from distlimit_async.backends.redis.transport.blocking_pool import needs_event_loop
 from distlimit_async.backends.redis.transport.settings import ScriptClock, Settings
-from distlimit_async.backends.redis.transport.target import Target, read_target
+from distlimit_async.backends.redis.transport.target import read_target
 from distlimit_async.calls import Limit
 from distlimit_async.units import Duration, microseconds
 
@@ -73,21 +74,22 @@ class RedisBackend(Backend):
         self._twins: dict[str, str] = {}  # by their strategies' codes
         memory = microseconds("remember_denials", remember_denials)
         self._denials = Denials(memory, self.clock) if memory else None
-        settings = Settings(
-            breaker=Breaker(self.listeners, seconds, "Redis"),
+        if self._target.seeds and sharded is not None:
+            raise ValueError(f"sharded={sharded} is for a plain URL, not for Sentinel or Cluster")
+        breaker = Breaker(self.listeners, seconds, "Redis")
+        self._settings = Settings(
+            target=self._target,
+            prefix=self.prefix,
+            sharded=sharded,
             timeout=seconds,
             clock=ScriptClock(self.clock, is_servers=clock is None),
-            channel=layout.wake_channel(self.prefix),
+            breaker=breaker,
+            prober=Prober(breaker, self._probe),
             claimants=self.claimants,
         )
-        kind: Callable[[Target, Settings], Link]
-        if not self._target.seeds:
-            kind = partial(EndpointLink, prefix=self.prefix, sharded=sharded)
-        elif sharded is None:
-            kind = SentinelLink if self._target.service else ClusterLink
-        else:
-            raise ValueError(f"sharded={sharded} is for a plain URL, not for Sentinel or Cluster")
-        self._links = Links(self._target, settings, kind)
+        self._links = LoopLinks(self._settings)
+        can_block = not needs_event_loop(self._target.options)
+        self._blocking_links = BlockingLinks(self._links) if can_block else None
 
     def __repr__(self) -> str:
         return f"<RedisBackend {self._target}>"
@@ -102,18 +104,39 @@ class RedisBackend(Backend):
         return partial(type(self), **self._options), (self._url,)
 
     def prepare(self, limits: Sequence[Limit]) -> RedisCounts:
-        for limit in limits:
-            strategy = limit.strategy
-            if self._twins.setdefault(strategy.code, strategy.lua) != strategy.lua:
-                raise ValueError(f"{strategy!r} needs a code of its own, not {strategy.code!r}")
-        # A denial of slots says nothing of how long it will stay true.
-        if self._denials and not any(limit.strategy.is_leased for limit in limits):
-            return RememberingCounts(limits, self.prefix, self._links, self._denials)
-        return RedisCounts(limits, self.prefix, self._links)
+        return self._counts(limits, self._links)
+
+    def prepare_blocking(self, limits: Sequence[Limit]) -> Counts:
+        if self._blocking_links is None:
+            return super().prepare_blocking(limits)
+        return self._counts(limits, self._blocking_links)
 
     def listen(self) -> None:
         if link := self._links.if_open():
             link.listen()
 
+    def _counts(self, limits: Sequence[Limit], links: Links) -> RedisCounts:
+        for limit in limits:
+            strategy = limit.strategy
+            if self._twins.setdefault(strategy.code, strategy.lua) != strategy.lua:
+                raise ValueError(f"{strategy!r} needs a code of its own, not {strategy.code!r}")
+        if any(limit.strategy.is_leased for limit in limits):
+            # A denial of slots is not remembered, as it says nothing of how long it will stay true.
+            return RedisCounts(limits, links, None if links.suspends else self.prepare(limits))
+        if self._denials:
+            return RememberingCounts(limits, links, self._denials)
+        return RedisCounts(limits, links)
+
+    def _probe(self, failed: RedisRequest) -> Awaitable[object]:
+        return self._links.current().probe(failed)
+
     async def _disconnect(self) -> None:
+        self._settings.prober.stop()
         await self._links.aclose()
+
+    def _has_blocking_connections(self) -> bool:
+        return bool(self._blocking_links and self._blocking_links.if_open())
+
+    def _disconnect_blocking(self) -> None:
+        if self._blocking_links:
+            self._blocking_links.close()

@@ -1,6 +1,6 @@
 """A bounded local memory of denials, so that a flood on one key need not reach Redis."""
 
-import threading
+from _thread import RLock
 from collections import OrderedDict
 from dataclasses import replace
 from typing import NamedTuple
@@ -81,6 +81,6 @@ class Denials:
         self._keys -= len(question.keys)
 
     def _start_afresh(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = RLock()
         self._denials: OrderedDict[Question, _Denial] = OrderedDict()
         self._keys = self._generation = 0

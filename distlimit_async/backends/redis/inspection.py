@@ -18,9 +18,8 @@ from distlimit_async._core.clock import ManualClock
 from distlimit_async.backends.redis import layout
 from distlimit_async.backends.redis.backend import RedisBackend
 from distlimit_async.backends.redis.counts import RedisCounts
+from distlimit_async.backends.redis.links.links import LoopLinks
 from distlimit_async.backends.redis.survey import Kind, survey
-from distlimit_async.backends.redis.topology.cluster import ClusterLink
-from distlimit_async.backends.redis.topology.links import Links
 from distlimit_async.backends.redis.topology.sources import query
 from distlimit_async.backends.redis.transport.failures import (
     REDIRECTS,
@@ -125,7 +124,7 @@ def is_redirect(reply: object) -> bool:
 
 
 def is_cluster(backend: RedisBackend) -> bool:
-    return backend._links.kind is ClusterLink
+    return bool(backend._target.seeds) and not backend._target.service
 
 
 def is_plain(backend: RedisBackend) -> bool:
@@ -243,10 +242,10 @@ async def ending_within(backend: RedisBackend, limit: Limit, key: str, span: int
         now = int(seconds) * SECOND + int(microseconds)
     clock = ScriptClock(ManualClock((now + span) / SECOND), is_servers=False)
     settings = replace(backend._links.settings, clock=clock)
-    later = Links(backend._target, settings, backend._links.kind)
+    later = LoopLinks(settings)
 
-    async def free(links: Links) -> int:
-        counts = RedisCounts([limit], backend.prefix, links)
+    async def free(links: LoopLinks) -> int:
+        counts = RedisCounts([limit], links)
         (status,) = (await counts.peek(Call((stored_key(key),), (0,)))).statuses
         return status.remaining
 

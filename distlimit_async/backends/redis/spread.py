@@ -7,10 +7,9 @@
 3. If not, a waiter claims in the shard that holds it up, and then renews its claims in the others,
    telling each how long it must wait elsewhere.
 
-Such a call is never booked. Each function sends its first requests at once, not when awaited.
+Such a call is never booked. On an event loop, its first requests leave before it is awaited.
 """
 
-import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -22,6 +21,7 @@ from distlimit_async.calls import NO_WAIT, Answer, Call, Receipt, Status, Terms,
 from distlimit_async.errors import BackendUnavailable
 
 T = TypeVar("T")
+SendAll = Callable[[Iterable[Callable[[], Awaitable[Any]]]], Awaitable[list[Any]]]  # a link's
 
 
 class ShardCounts(Protocol):
@@ -81,23 +81,24 @@ class _Part:
         return tuple([values[index] for index in self.indexes]) if values else ()
 
 
-def take(pieces: list[Piece], call: Call) -> Awaitable[Answer]:
+def take(pieces: list[Piece], call: Call, send_all: SendAll) -> Awaitable[Answer]:
     parts = [_Part(piece, call) for piece in pieces]
-    return _take(parts, _send_all(part.peek for part in parts), call.terms)
+    return _take(parts, send_all(part.peek for part in parts), call.terms)
 
 
-def peek(pieces: list[Piece], call: Call) -> Awaitable[Answer]:
+def peek(pieces: list[Piece], call: Call, send_all: SendAll) -> Awaitable[Answer]:
     parts = [_Part(piece, call) for piece in pieces]
-    return _peek(parts, _send_all(part.peek for part in parts), call.terms)
+    return _peek(parts, send_all(part.peek for part in parts), call.terms)
 
 
 def adjust(
     send: Callable[[Sequence[Change[Result]]], Awaitable[list[Result]]],
     groups: Sequence[Sequence[int]],
     changes: Sequence[Change[Result]],
+    send_all: SendAll,
 ) -> Awaitable[list[Result]]:
     """Make the changes, which by index fall in these groups."""
-    sent = _send_all(partial(send, [changes[index] for index in group]) for group in groups)
+    sent = send_all(partial(send, [changes[index] for index in group]) for group in groups)
 
     async def in_order() -> list[Result]:
         by_index: dict[int, Result] = {}
@@ -156,18 +157,6 @@ async def _claim(parts: list[_Part], binding: _Part) -> None:
         terms = part.call.terms
         if part is not binding and any(place and place.claimed for place in terms.places):
             await refuse(part, terms._replace(claim=turn.claim, rank=turn.rank))
-
-
-def _send_all(sends: Iterable[Callable[[], Awaitable[Any]]]) -> Awaitable[list[Any]]:
-    """Send each, whatever becomes of the others. Gives their results and errors."""
-    pending: list[Awaitable[Any]] = []
-    for send in sends:
-        try:
-            pending.append(send())
-        except BackendUnavailable as outage:
-            pending.append(failed := asyncio.get_running_loop().create_future())
-            failed.set_exception(outage)
-    return asyncio.gather(*pending, return_exceptions=True)
 
 
 async def _results(sent: Awaitable[list[Any]]) -> list[Any]:

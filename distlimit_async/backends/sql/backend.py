@@ -12,6 +12,7 @@ from distlimit_async.backends.base import Backend, checked_timeout
 from distlimit_async.backends.breaker import Breaker
 from distlimit_async.backends.counts import Counts
 from distlimit_async.backends.per_loop import PerLoop
+from distlimit_async.backends.probes import Prober
 from distlimit_async.backends.sql.batch import Program, SQLRequest
 from distlimit_async.backends.sql.batcher import Batcher, Shared
 from distlimit_async.backends.sql.database import Database
@@ -35,7 +36,8 @@ class SQLBackend(Backend):
         self._address = address
         clock = None if has_own_clock and self._options["clock"] is None else self.clock
         breaker = Breaker(self.listeners, self._timeout, database.name)
-        self._shared = Shared(database, Workspace(), breaker, clock, self.claimants)
+        prober = Prober(breaker, self._probe)
+        self._shared = Shared(database, Workspace(), breaker, prober, clock, self.claimants)
         self._batchers = PerLoop(partial(Batcher, self._shared), type(self).__name__)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -45,7 +47,14 @@ class SQLBackend(Backend):
     def prepare(self, limits: Sequence[Limit]) -> "SQLCounts":
         return SQLCounts(limits, self._shared, self._batchers)
 
+    def _probe(self, failed: SQLRequest) -> Future[Any]:
+        probe = SQLRequest.adjusting(Future(), failed.program, [Read(0, failed.call.keys[0])])
+        probe.is_probe = True
+        self._batchers.current().submit(probe)
+        return probe.future
+
     async def _disconnect(self) -> None:
+        self._shared.prober.stop()
         await self._batchers.aclose()
         await self._shared.database.aclose()
 
@@ -76,11 +85,7 @@ class SQLCounts(Counts):
                 self.adjust(changes).cancel()
 
     def is_down(self, keys: Keys) -> bool:
-        if not self._shared.breaker.is_open(self._shared.database.name):
-            return False
-        with suppress(BackendUnavailable):  # It is too soon for another probe.
-            self.adjust([Read(0, keys[0])]).cancel()
-        return True
+        return self._shared.breaker.is_open(self._shared.database.name)
 
     def _submit(self, call: Call, writes: bool) -> Future[Answer]:
         batcher = self._batchers.current()

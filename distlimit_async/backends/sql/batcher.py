@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from distlimit_async._core.clock import Clock
 from distlimit_async.backends.breaker import Breaker
+from distlimit_async.backends.probes import Prober
 from distlimit_async.backends.sql.batch import Batch, SQLRequest
 from distlimit_async.backends.sql.database import Database
 from distlimit_async.backends.sql.workspace import Workspace
@@ -27,6 +28,7 @@ class Shared(NamedTuple):
     database: Database
     workspace: Workspace
     breaker: Breaker
+    prober: Prober
     clock: Clock | None  # None for the database's
     claimants: dict[int, Callable[[], None]]
 
@@ -48,7 +50,7 @@ class Batcher:
         return not self._is_busy
 
     def submit(self, request: SQLRequest) -> None:
-        if self._down:
+        if self._down and not request.is_probe:
             self._shared.breaker.admit(self._shared.database.name)
         self._queue.append(request)
         if not self._is_busy:
@@ -98,7 +100,7 @@ class Batcher:
                 self._queue.insert(0, SQLRequest.adjusting(unheeded, request.program, undoing))
         if batch.woken:  # This comes after the answers, which tell waiters their claims.
             self.loop.call_soon(self._wake, batch.woken, context=self._context)
-        if self._down:
+        if self._down and not all(request.is_probe for request in batch.requests):
             self._shared.breaker.recovered(self._shared.database.name)
 
     def _wake(self, claims: list[int]) -> None:
@@ -118,5 +120,6 @@ class Batcher:
         breaker, name = self._shared.breaker, self._shared.database.name
         if is_outage:
             breaker.failed(name, str(error))
+            self._shared.prober.watch(name, batch.requests[0])
         else:
             breaker.recovered(name)  # or the open circuit would hide the fault

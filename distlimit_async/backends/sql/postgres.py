@@ -105,10 +105,10 @@ class Postgres(Database):
 
     def run(self, batch: Batch, done: Done) -> None:
         then = partial(_call_on, asyncio.get_running_loop(), done)
-        try:
+        if background.is_running or background.start():
             background.post(partial(self._run, batch, then))
-        except RuntimeError as error:  # The background thread could not be started.
-            done(self._translated(error))
+        else:
+            done(BackendUnavailable(f"no thread could be started for {self.name}"))
 
     async def aclose(self) -> None:
         if self._sessions:

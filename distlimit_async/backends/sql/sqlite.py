@@ -9,15 +9,17 @@ Nothing that waits is done there: a busy lock is tried again from a timer, and w
 import asyncio
 import os
 import sqlite3
-import threading
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from itertools import chain
 from weakref import finalize
 
+from distlimit_async._core.clock import monotonic
+from distlimit_async._core.forks import restart_after_fork
+from distlimit_async._core.threads import native_lock
 from distlimit_async._core.weak_set import WeakSet
+from distlimit_async.backends.background import in_thread
 from distlimit_async.backends.sql import schema
 from distlimit_async.backends.sql.batch import Batch
 from distlimit_async.backends.sql.database import Database, Done, Sweeper
@@ -59,19 +61,20 @@ class SQLite(Database):
     def __init__(self, path: str, timeout: float) -> None:
         self.name = f"SQLite file {path}"
         self._path, self._timeout = path, timeout
-        self._lock = threading.Lock()  # held by whoever uses the connection
+        self._lock = native_lock()  # held by whoever uses the connection
         self._connection: sqlite3.Connection | None = None
         self._close: Callable[[], object] = lambda: None
         self._sweeper = Sweeper()
         self._since_checkpoint = 0  # rows written
         _databases.add(self)
+        restart_after_fork(self)
 
     def run(self, batch: Batch, done: Done) -> None:
         self._attempt(batch, done, time_left=self._timeout)
 
     async def aclose(self) -> None:
         if self._connection is not None:
-            await asyncio.get_running_loop().run_in_executor(None, self.close)
+            await in_thread(self.close)
 
     def _attempt(self, batch: Batch, done: Done, time_left: float) -> None:
         """Run the batch if the lock is free, and else see to it that this is called again."""
@@ -93,11 +96,11 @@ class SQLite(Database):
         if time_left <= 0:
             return done(BackendUnavailable(f"{self.name} stayed locked for {self._timeout:g} s"))
         pause = min(max((self._timeout - time_left) / 20, _SHORTEST_PAUSE), _LONGEST_PAUSE)
-        started = time.monotonic()
+        started = monotonic()
 
         def again() -> None:
             # Time for which the loop was stalled is not the lock's fault.
-            waited = min(time.monotonic() - started, max(self._timeout / 8, pause))
+            waited = min(monotonic() - started, max(self._timeout / 8, pause))
             self._attempt(batch, done, time_left - waited)
 
         asyncio.get_running_loop().call_later(pause, again)
@@ -111,11 +114,7 @@ class SQLite(Database):
             else:
                 self._try_later(batch, done, time_left)
 
-        try:
-            outcome = asyncio.get_running_loop().run_in_executor(None, self._maintain)
-        except RuntimeError as error:  # The loop or the interpreter is shutting down.
-            return done(self._translated(error))
-        outcome.add_done_callback(then)
+        in_thread(self._maintain).add_done_callback(then)
 
     def _transact(self, batch: Batch) -> bool:
         """Return False, with nothing done, if another thread or process has the lock."""
@@ -229,6 +228,12 @@ class SQLite(Database):
         self._connection = None
         self._close()
 
+    def _start_afresh(self) -> None:
+        """A fork that ran no hooks has brought the connection along, which has to go first."""
+        if self not in _held:
+            self._lock = native_lock()
+            self._disconnect()
+
     def _translated(self, error: BaseException) -> LimiterError:
         if isinstance(error, LimiterError):
             return error
@@ -276,7 +281,7 @@ def _checkpoint_if_long(connection: sqlite3.Connection, path: str) -> None:
 # SQLite's record of its locks must not be carried into a child, which would believe that it holds
 # them. So every connection is closed before a fork, and each side opens its own afterwards.
 _databases: WeakSet[SQLite] = WeakSet()
-_forking = threading.Lock()
+_forking = native_lock()
 _held: list[SQLite] = []
 
 

@@ -2,8 +2,10 @@
 
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
 from typing import Generic, TypeVar
+from weakref import finalize
 
 from distlimit_async._core.stepping import run_blocking
+from distlimit_async._engine.blocking import BlockingPermit
 from distlimit_async._engine.permit import Permit, holds_slots
 from distlimit_async.integrations._http.runners import Runner
 
@@ -15,6 +17,11 @@ class Hold:
 
     def __init__(self, permit: Permit) -> None:
         self._permit: Permit | None = permit
+        # A server may drop a response without closing it, as Werkzeug's does after a hang-up.
+        self._if_dropped = None
+        if isinstance(permit, BlockingPermit):
+            self._if_dropped = finalize(self, permit.release)
+            self._if_dropped.atexit = False
 
     @classmethod
     def of(cls, permit: Permit | None) -> "Hold | None":
@@ -35,6 +42,8 @@ class Hold:
 
     def _take(self) -> Permit | None:
         permit, self._permit = self._permit, None
+        if self._if_dropped:
+            self._if_dropped.detach()
         return permit
 
 

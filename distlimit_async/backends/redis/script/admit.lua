@@ -7,7 +7,7 @@ local decoded_terms = {
   },
 }
 local function terms_at(number)
-  decoded_terms[number] = decoded_terms[number] or from_json(ARGV[2 + number])
+  decoded_terms[number] = decoded_terms[number] or from_json(ARGV[FIRST_TERMS - 1 + number])
   return decoded_terms[number]
 end
 

@@ -1,12 +1,14 @@
 """Puts together the script for one kind of limiter.
 
 Redis runs a script from the top on each call, so a script holds only the twins of its
-strategies, and the rules for all but an outright decision are in a function that is made only
-when one is needed. Amounts are arguments, so that tiers share a script.
+strategies, and what is needed most often comes first: the straight script for a lone call, then
+the outright decisions of a batch, and last the rules, in a function that is made only when one is
+needed. Amounts are arguments, so that tiers share a script.
 """
 
 import hashlib
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import lru_cache
@@ -40,6 +42,10 @@ class Sort(IntEnum):
 
 
 DENIED, BLOCKED = 1, 2  # the flags of a judged answer
+WIDEST_LONE_CALL = 16  # limits. Each takes variables, of which a Lua function may have 200.
+
+_EACH_LIMIT = re.compile(r"EACH_LIMIT(.*?)END_EACH", re.DOTALL)
+_OF_THE_LIMIT = re.compile(r"NTH|ITS_[A-Z_]+")
 
 _RULES = ("queue", "count", "standing", "claims", "admit", "lower", "account", "adjust")
 _CONSTANTS = {
@@ -78,29 +84,65 @@ def script_for(limits: Sequence[Limit]) -> Script:
 
 @lru_cache(maxsize=1024)
 def _assemble(twins: tuple[_Twin, ...], named: bool) -> Script:
-    files = ("prelude", "transaction", "outright", "driver", *_RULES)
-    constants = {**_CONSTANTS, "WIDTH": len(twins), "STRIDE": 3 if named else 2}
+    files = ("lone", "prelude", "helpers", "transaction", "outright", "driver", *_RULES)
+    stride = 3 if named else 2  # how many keys are read for each limit
+    constants = {**_CONSTANTS, "WIDTH": len(twins), "STRIDE": stride}
     paths = [Path(__file__).with_name(f"{name}.lua") for name in files]
-    prelude, transaction, outright, driver, *rules = read_lua(*paths, constants=constants)
+    lone, prelude, helpers, transaction, outright, driver, *rules = read_lua(
+        *paths, constants=constants
+    )
+    texts = list(dict.fromkeys(twin.lua for twin in twins))
+    makers = "\n".join(
+        f"local make_{n} = (function()\n{lua}\nend)()" for n, lua in enumerate(texts)
+    )
     # A strategy from outside the package may use the units by name.
-    units = f"local {', '.join(UNITS)} = {', '.join(map(str, UNITS.values()))}"
+    makers = f"local {', '.join(UNITS)} = {', '.join(map(str, UNITS.values()))}\n{makers}"
+    limits = list(_describe(twins, texts, stride))
+
+    lone = _for_each_limit(lone, limits) if len(twins) <= WIDEST_LONE_CALL else "local failure"
+    lone = lone.replace("THE_HELPERS_AND_TWINS", _needed_by(lone + makers, helpers) + makers)
     for_each_limit = ", ".join(str(twin.keeps_one_sum).lower() for twin in twins)
     rules.insert(0, f"local keeps_one_sum = {{ {for_each_limit} }}")
     driver = driver.replace("THE_RULES", "\n".join(rules))
-    text = "\n".join([prelude, units, _limits(twins), transaction, outright, driver]).encode()
+    general = [prelude, helpers, makers, _for_each_limit(transaction, limits), outright, driver]
+    text = "\n".join([lone, *general]).encode()
     return Script(text, hashlib.sha1(text, usedforsecurity=False).hexdigest().encode())
 
 
-def _limits(twins: Sequence[_Twin]) -> str:
-    """The Lua for `limits`, which transaction.lua describes."""
-    texts = list(dict.fromkeys(twin.lua for twin in twins))
-    lines = [f"local make_{n} = (function()\n{lua}\nend)()" for n, lua in enumerate(texts)]
-    lines.append("local limits = {")
-    offset = 0
-    for twin in twins:
-        make, pattern = f"make_{texts.index(twin.lua)}", ",".join(["%d"] * twin.size)
-        its_list = offset + 1 if twin.has_list else "nil"
-        room = "nil, nil, nil, nil, nil"  # for the fields that are filled in later
-        lines.append(f"{{ {make}, {twin.size}, '[{pattern}]', {offset}, {its_list}, {room} }},")
+def _needed_by(lua: str, helpers: str) -> str:
+    """The helpers, without the functions that neither this Lua nor another of them names."""
+    kept = ""
+    for passage in reversed(helpers.split("\n\n")):
+        function = re.search(r"local function (\w+)", passage)
+        if function is None or re.search(rf"\b{function[1]}\b", kept + lua):
+            kept = f"{passage}\n{kept}"
+    return kept
+
+
+def _describe(twins: Sequence[_Twin], texts: list[str], stride: int) -> Iterator[dict[str, object]]:
+    """For each limit, the Lua for the names that a passage under EACH_LIMIT may use."""
+    offset = 0  # of its queue, among a call's other keys
+    for index, twin in enumerate(twins):
+        first_other_key = len(twins) * stride + 1  # of a lone call
+        yield {
+            "NTH": index + 1,
+            "ITS_MAKER": f"make_{texts.index(twin.lua)}",
+            "ITS_SIZE": twin.size,
+            "ITS_FORMAT": f"'[{','.join(['%d'] * twin.size)}]'",
+            "ITS_ZEROS": "0, " * (twin.size - 3),
+            "ITS_LATER_FIELDS": ", ".join(f"s[{n}]" for n in range(3, twin.size + 1)),
+            "ITS_COUNT": index * stride + 1,
+            "ITS_LIST": f"KEYS[{first_other_key + offset + 1}]" if twin.has_list else "nil",
+            "ITS_QUEUE_OFFSET": offset,
+            "ITS_LIST_OFFSET": offset + 1 if twin.has_list else "nil",
+        }
         offset += 1 + twin.has_list
-    return "\n".join([*lines, "}"])
+
+
+def _for_each_limit(lua: str, limits: Sequence[Mapping[str, object]]) -> str:
+    """Write out each passage between EACH_LIMIT and END_EACH, once for every limit."""
+
+    def for_one(passage: str, limit: Mapping[str, object]) -> str:
+        return _OF_THE_LIMIT.sub(lambda name: str(limit[name[0]]), passage)
+
+    return _EACH_LIMIT.sub(lambda found: "".join(for_one(found[1], each) for each in limits), lua)

@@ -3,7 +3,9 @@
 KEYS     First those that are read at once: for each call and limit its count, the key's block and,
          if the limits are named, its own block. Then each call's other keys: for each limit its
          queue and any list, and after those, if the call has a tenant, each limit's share.
-ARGV[1]  The batch, a flat JSON array: a seed, the time or -1 for the server's, whether to probe,
+ARGV[1]  Empty, unless the batch is a lone TAKE. Then it is that call for the straight script, a
+         JSON array: the time or -1, and for each limit its cost and its twin's arguments as below.
+ARGV[2]  The batch, a flat JSON array: a seed, the time or -1 for the server's, whether to probe,
          whether anything is adjusted, how many keys to read, and then entries:
            LIMITS, its amounts, and for each limit: how many arguments its twin has, those arguments
            TAKE, JUDGE or PEEK, how many calls, the other keys of each, which terms, the costs
@@ -12,12 +14,11 @@ ARGV[1]  The batch, a flat JSON array: a seed, the time or -1 for the server's, 
              For "total" the receipt is the ticket's expiry and debits, and its record is the
              last of the change's other keys.
              For "lower" the tolerance stands in place of how much is held.
-ARGV[2]  The channel for wake-ups and the sender's name.
-ARGV[3]  and on: terms as JSON objects, which are decoded only if a call is judged.
+ARGV[3]  The channel for wake-ups and the sender's name.
+ARGV[4]  and on: terms as JSON objects, which are decoded only if a call is judged.
 """
 
 import json
-from asyncio import Future
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from itertools import groupby
@@ -75,6 +76,18 @@ class _Names:
         """For each call, a text with a line for each name."""
         return map(self._fill, map(self._pick, calls))
 
+    def of_one(self, texts: Texts) -> str:
+        return self._fill(self._pick(texts))
+
+
+class _Arguments(NamedTuple):
+    """Those of the limits' twins, and the texts that have them."""
+
+    numbers: list[list[int]]
+    entry: str  # LIMITS
+    lone_call: str  # to be filled with the time and the costs
+    lone_batch: str  # and with the seed, the time, which terms and the costs
+
 
 class Codec:
     """All that the script must be told of one set of limits, worked out once."""
@@ -95,19 +108,54 @@ class Codec:
         self.other_keys = len(others)
         self.call_entry = ",".join(["%d"] * (4 + len(limits)))
         self._receipt_sizes = [limit.strategy.state_size for limit in limits]
-        self.entry = None if any(limit.strategy.dated for limit in limits) else self.entry_at(0)
+        self._lone_names = _Names(self.head, read + others)
+        self._to_read = len(read)
+        self._is_dated = any(limit.strategy.dated for limit in limits)
+        numbers = [] if self._is_dated else [limit.strategy.arguments(0) for limit in limits]
+        self._arguments = self._written(numbers)
         self._last_terms = NO_WAIT, ""
 
-    def entry_at(self, now: int) -> str:
-        """The LIMITS entry. Unless a strategy is dated, that is always `self.entry`."""
-        amounts: list[int] = []
-        arguments: list[int] = []
-        for limit in self.limits:
-            strategy = limit.strategy
-            amounts += strategy.capacity, strategy.limit, strategy.span
-            own = strategy.arguments(now)
-            arguments += len(own), *own
-        return f'{LIMITS},"[{_commas(amounts)}]",{_commas(arguments)}'
+    def arguments(self, heading: "Heading") -> _Arguments:
+        """Unless a strategy is dated, they are always the same."""
+        if self._is_dated:
+            now = heading.estimate()
+            own = [limit.strategy.arguments(now) for limit in self.limits]
+            if own != self._arguments.numbers:
+                self._arguments = self._written(own)
+        return self._arguments
+
+    def encode_lone(self, call: Call, heading: "Heading") -> list[Any]:
+        """What `encode` gives for one TAKE with no tenant, and the straight script's argument."""
+        texts, terms, arguments = call.keys, call.terms, self.arguments(heading)
+        if not layout.are_plain((texts,)):
+            texts = tuple(map(layout.key_text, texts))
+        names = self._lone_names.of_one(texts).split("\n")
+        time = -1 if heading.is_server_time else heading.estimate()
+        has_terms = terms is not NO_WAIT
+        batch = arguments.lone_batch % (heading.random_bits(48), time, has_terms, *call.costs)
+        words = [
+            len(names),
+            *names,
+            arguments.lone_call % (time, *call.costs),
+            batch,
+            heading.sender,
+        ]
+        if has_terms:
+            words.append(self.terms_text(terms))
+        return words
+
+    def _written(self, numbers: list[list[int]]) -> _Arguments:
+        strategies = [limit.strategy for limit in self.limits]
+        amounts = [n for each in strategies for n in (each.capacity, each.limit, each.span)]
+        counted = [_commas([len(own), *own]) for own in numbers]
+        entry = f'{LIMITS},"[{_commas(amounts)}]",{",".join(counted)}'
+        take = f"{TAKE},1,{self.other_keys},%d{',%d' * len(numbers)}"
+        return _Arguments(
+            numbers,
+            entry,
+            lone_call=f"[%d,%d,{',%d,'.join(counted)}]",
+            lone_batch=f"[%d,%d,0,0,{self._to_read},{entry},{take}]",
+        )
 
     def hash_tag(self, key: StoredKey) -> str:
         """What stands in braces in the name of all that belongs to this key."""
@@ -133,17 +181,16 @@ class RedisRequest(Request):
     shard = 0  # only requests of one shard can share a run of the script
     was_out_of_date = False
 
-    def __init__(self, future: Future[Any], codec: Codec, verb: int, call: Call) -> None:
-        self.future = future
+    def __init__(self, codec: Codec, verb: int, call: Call, changes: Changes = ()) -> None:
         self.codec = codec
         self.verb = verb
         self.call = call
+        self.changes = changes
 
 
-def adjustment(future: Future[Any], codec: Codec, changes: Changes) -> RedisRequest:
-    request = RedisRequest(future, codec, ADJUST, Call(tuple(map(_key_of, changes)), ()))
-    request.changes = changes
-    return request
+def keys_of(changes: Changes) -> Call:
+    """What stands for the call in an adjustment."""
+    return Call(tuple(map(_key_of, changes)), ())
 
 
 class Heading(NamedTuple):
@@ -167,7 +214,7 @@ def encode(requests: Sequence[RedisRequest], heading: Heading, probe: bool) -> l
     for (codec, verb, terms), alike in groupby(requests, _kind_of):
         if codec is not last_codec:
             last_codec = codec
-            entries.append(codec.entry or codec.entry_at(heading.estimate()))
+            entries.append(codec.arguments(heading).entry)
         if verb == ADJUST:
             adjusting = 1
             for request in alike:
@@ -197,7 +244,7 @@ def encode(requests: Sequence[RedisRequest], heading: Heading, probe: bool) -> l
         names.append(names[0] + b":probe")
     seed, time = heading.random_bits(48), -1 if heading.is_server_time else heading.estimate()
     batch = f"[{seed},{time},{1 if probe else 0},{adjusting},{to_read},{','.join(entries)}]"
-    return [len(names), *names, batch, heading.sender, *all_terms]
+    return [len(names), *names, "", batch, heading.sender, *all_terms]
 
 
 def _names_with_shares(codec: Codec, terms: Terms, calls: Sequence[Texts]) -> Iterator[str]:

@@ -27,8 +27,8 @@ while batch[entry] and not refusal do
       read_keys, size, calls_left = batch[entry + READ_KEYS], calls_left * CHANGE_SIZE, 1
     end
     while calls_left > 0 do
-      local ran, result = true, nil
-      if verb == TAKE then
+      local ran, result = not failure, failure
+      if verb == TAKE and ran then
         local calls = calls_left
         ran, result = pcall(take_outright, entry, read_key, other_key)
         calls = calls - calls_left
@@ -75,7 +75,7 @@ end
 if woken then
   for i, id in ipairs(woken) do reply[replied + i], woken[i] = id, format('%d', id) end
   -- Waiters also poll, so it does not matter if this is not allowed.
-  local channel, sender = string.match(ARGV[2], '^(%S+) (%S+)$')
+  local channel, sender = string.match(ARGV[SENDER], '^(%S+) (%S+)$')
   pcall(redis.pcall, 'PUBLISH', channel, sender .. ' ' .. table.concat(woken, ' '))
 end
 return refusal or reply

@@ -11,7 +11,7 @@ OUT_OF_DATE  the server's time, which a calendar's arguments did not cover
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from distlimit_async._core.changes import Change, Changes, Charged, Read, Reading
@@ -29,7 +29,6 @@ class Receiver(Protocol):
     """Deals with the parts of a reply that no caller can."""
 
     def post(self, codec: Codec, changes: Changes) -> None: ...
-    def out_of_date(self, request: RedisRequest, server_time: int) -> None: ...
     def wake(self, claims: Sequence[int]) -> None: ...
 
 
@@ -57,7 +56,12 @@ class _Admitted(Answer):
         return self.limits[remaining.index(least := min(remaining))], least
 
 
-def deliver(requests: Sequence[RedisRequest], reply: list[Any], receiver: Receiver) -> None:
+def deliver(
+    requests: Sequence[RedisRequest],
+    reply: list[Any],
+    receiver: Receiver,
+    out_of_date: Callable[[RedisRequest, int], None],
+) -> None:
     """Give each request its result."""
     end = 0
     result: object
@@ -72,7 +76,7 @@ def deliver(requests: Sequence[RedisRequest], reply: list[Any], receiver: Receiv
         elif sort == _ADJUSTED:
             result = _results(limits, request.changes, reply[start + 1])
         elif sort == _OUT_OF_DATE:
-            receiver.out_of_date(request, reply[start + 1])
+            out_of_date(request, reply[start + 1])
             continue
         else:
             request.fail(_damage(*reply[start + 1]))

@@ -2,11 +2,17 @@
 -- A count is stored as [stamp, lapse - stamp, generation, field...].
 -- Any further numbers are for count.lua.
 --
--- `limits` has a record for each limit, which assembly.py writes: the twin's maker, the size and
--- format of a state, and where its queue and list are among a call's other keys. The driver adds
--- the twin, and outright.lua its notes on the call in hand.
+-- `limits` has a record for each limit: the twin's maker, the size and format of a state, and where
+-- its queue and list are among a call's other keys. It has room for the twin, which the driver
+-- adds, and for outright.lua's notes on the call in hand.
 local MAKE, SIZE, FORMAT, QUEUE, LIST, TWIN = 1, 2, 3, 4, 5, 6
 local STATE, OLD_LAPSE, WAIT, REMAINING = 7, 8, 9, 10
+local GENERATIONS = 524288
+local limits = {
+  EACH_LIMIT
+    { ITS_MAKER, ITS_SIZE, ITS_FORMAT, ITS_QUEUE_OFFSET, ITS_LIST_OFFSET, nil, nil, nil, nil, nil },
+  END_EACH
+}
 local MGET_MOST = 4000 -- unpack fails at 8,000
 
 -- What the batch found, by position in KEYS. Whatever writes a block also changes it here.
@@ -45,7 +51,7 @@ local function fresh_state(limit, at)
   local twin = limit[TWIN]
   if twin.from and (at < twin.from or at >= twin.till) then error({ out_of_date = at }) end
   batch[SEED] = batch[SEED] + 1
-  local s = { at, at, batch[SEED] % 2 ^ 19, 0, 0, 0 }
+  local s = { at, at, batch[SEED] % GENERATIONS, 0, 0, 0 }
   for i = 7, limit[SIZE] do s[i] = 0 end
   return s
 end
@@ -56,10 +62,13 @@ local function write_count(key, text, lapse, old_lapse)
   if written[key] then
     deferred = deferred or {}
     deferred[key] = lapse
-  elseif old_lapse and now < old_lapse and old_lapse <= lapse and ttl_covers(old_lapse, lapse) then
-    command('SET', key, text, 'KEEPTTL', 'GET')
   else
-    command('SET', key, text, 'PX', time_to_live(lapse), 'GET')
+    local ttl = time_to_live(lapse, old_lapse)
+    if ttl then
+      command('SET', key, text, 'PX', ttl, 'GET')
+    else
+      command('SET', key, text, 'KEEPTTL', 'GET')
+    end
   end
   written[key] = text
 end

@@ -1,1 +1,1 @@
-"""Finds the server that holds a key: one server, a primary under Sentinel, or a cluster."""
+"""Looks up the servers of a Sentinel service or a cluster, on an event loop."""

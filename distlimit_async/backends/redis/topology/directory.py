@@ -2,50 +2,46 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
+from distlimit_async.backends.redis.links.on_loop import LoopLink
 from distlimit_async.backends.redis.script.codec import RedisRequest
-from distlimit_async.backends.redis.topology.link import Link
 from distlimit_async.backends.redis.topology.sources import Question, Source
 from distlimit_async.backends.redis.transport.command import fail
-from distlimit_async.backends.redis.transport.pipe import Pipe
+from distlimit_async.backends.redis.transport.loop_pipe import LoopPipe
 from distlimit_async.backends.redis.transport.pool import Pool
-from distlimit_async.backends.redis.transport.target import Address, node_name
+from distlimit_async.backends.redis.transport.settings import Settings
+from distlimit_async.backends.redis.transport.target import Address
 from distlimit_async.errors import BackendMisconfigured, BackendUnavailable, LimiterError
 
-_LOOK_UP_GAP = 0.1  # the least time between look-ups
+LOOK_UP_GAP = 0.1  # the least time between look-ups
 
 
-class Directory(Link, ABC):
+class Directory(LoopLink, ABC):
     """Holds calls until the first look-up. Later ones happen beside the calls, not before them."""
 
-    def _connect(self) -> None:
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
         self.submit = self._hold
         self._held: list[RedisRequest] = []
         self._look_up: asyncio.Task[None] | None = None
-        self._looked_up_at = -_LOOK_UP_GAP
-        self._retired: list[Pipe] = []  # their calls in flight still get their answers
+        self._looked_up_at = -LOOK_UP_GAP
+        self._retired: list[LoopPipe] = []  # their calls in flight still get their answers
         self._error: LimiterError | None = None  # of the last look-up
         self._paused = False
         self._sources: dict[Address, Source] = {}
-        self._template = Pool(self.target.options)  # whose SSL context the others share
+        self._follower: Callable[[Any], None] = lambda view: None
 
     @abstractmethod
     async def _find_view(self) -> Any:
         """Look the topology up, or raise a `LimiterError`."""
 
-    @abstractmethod
-    def _adopt(self, view: Any) -> set[Pipe]:
-        """Route by this view. Return the pipes in use."""
-
-    @abstractmethod
-    def _pipe_for(self, request: RedisRequest) -> Pipe:
-        """Where a request goes, once there is a view."""
-
-    def is_down(self, request: RedisRequest) -> bool:
-        node = self._pipe_for(request).node if self.pipes else self._name
-        return self.settings.breaker.is_open(node)
+    def lead(self, follower: Callable[[Any], None]) -> None:
+        """Give `follower` each view to route by, and None whenever calls are to be held."""
+        self._follower = follower
+        if self.view is not None and not self._paused:
+            follower(self.view)
 
     async def primaries(self) -> dict[str, Pool]:
         if not self.pipes:
@@ -66,20 +62,8 @@ class Directory(Link, ABC):
         await asyncio.gather(*(source.aclose() for source in self._sources.values()))
 
     def suspect(self) -> None:
-        if self.loop.time() >= self._looked_up_at + _LOOK_UP_GAP:
+        if self.loop.time() >= self._looked_up_at + LOOK_UP_GAP:
             self._start_look_up()
-
-    def _address(self, host: str, port: int) -> Address:
-        """Where to reach a server that the directory names so."""
-        return self.target.remap((host, port)) if self.target.remap else (host, port)
-
-    def _pool(self, address: Address) -> Pool:
-        return Pool(self.target.options, address, like=self._template)
-
-    def _pipe(self, address: Address) -> Pipe:
-        if (name := node_name(address)) not in self.pipes:
-            self.pipes[name] = Pipe(name, self._pool(address), self.settings, self)
-        return self.pipes[name]
 
     async def _keep_sources(
         self, addresses: Collection[Address], question: Question[Any]
@@ -95,25 +79,23 @@ class Directory(Link, ABC):
     def _pause(self) -> None:
         """Hold new calls until `_resume`."""
         self._paused, self.submit = True, self._held.append
+        self._follower(None)
 
     def _resume(self) -> None:
         self._paused = False
+        self._follower(self.view)
         self._release_held()
 
     def _route(self, request: RedisRequest) -> None:
         if self.settings.breaker.down:
             self.suspect()
-        self._pipe_for(request).submit(request)
+        self.router.pipe_for(request).submit(request)
 
     def _hold(self, request: RedisRequest) -> None:
-        self.settings.breaker.admit(self._name)
+        if not request.is_probe:
+            self.settings.breaker.admit(self.directory)
         self._held.append(request)
         self._start_look_up()
-
-    @property
-    def _name(self) -> str:
-        """For the breaker, which must not confuse the directory with a node of the same address."""
-        return f"the directory at {self.target}"
 
     def _start_look_up(self) -> "asyncio.Task[None]":
         if self._look_up is None or self._look_up.done():
@@ -127,9 +109,11 @@ class Directory(Link, ABC):
         except LimiterError as error:
             self._error = error
             if isinstance(error, BackendMisconfigured):
-                breaker.recovered(self._name)
+                breaker.recovered(self.directory)
             elif not self.pipes:
-                breaker.failed(self._name, str(error))
+                breaker.failed(self.directory, str(error))
+                for request in self._held[:1]:
+                    self.settings.prober.watch(self.directory, request)
         else:
             self._error = None
             self._use(view)
@@ -141,9 +125,10 @@ class Directory(Link, ABC):
             self._retired.remove(pipe)
 
     def _use(self, view: Any) -> None:
-        in_use, breaker = self._adopt(view), self.settings.breaker
-        self._retired += [pipe for pipe in self.pipes.values() if pipe not in in_use]
-        self.pipes = {pipe.node: pipe for pipe in in_use}
+        self._retired += self._route_by(view)
+        if not self._paused:
+            self._follower(view)
+        breaker = self.settings.breaker
         for node in breaker.down.keys() - self.pipes.keys():
             breaker.recovered(node)
         if self._listens:

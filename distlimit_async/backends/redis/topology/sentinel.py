@@ -15,19 +15,16 @@ from typing import NamedTuple
 
 from redis.exceptions import ResponseError
 
-from distlimit_async.backends.redis.script.codec import RedisRequest
 from distlimit_async.backends.redis.topology.directory import Directory
 from distlimit_async.backends.redis.topology.sources import Source, ask_all, query
-from distlimit_async.backends.redis.transport.command import Command
 from distlimit_async.backends.redis.transport.failures import remedy_for
-from distlimit_async.backends.redis.transport.pipe import Pipe
 from distlimit_async.backends.redis.transport.pool import Pool
+from distlimit_async.backends.redis.transport.settings import Settings
 from distlimit_async.backends.redis.transport.subscriber import Subscriber
 from distlimit_async.backends.redis.transport.target import Address, node_name
 from distlimit_async.errors import BackendMisconfigured, BackendUnavailable, LimiterError
 
 # All in seconds.
-_RECHECK = 1.0  # between look-ups while there are calls, as an announcement may be missed
 _GRACE = 0.05  # for the other sentinels, once most have answered
 _PROMOTION_POLL = 0.01
 _LONGEST_PROMOTION = 1.0  # from the choice of a successor; it usually takes 0.1
@@ -52,11 +49,10 @@ class Promotion(NamedTuple):
 
 
 class SentinelLink(Directory):
-    _primary: Pipe
+    view: Address | None  # the primary
 
-    def _connect(self) -> None:
-        super()._connect()
-        self._current: Address | None = None
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
         self._reports: dict[Address, Report] = {}  # by sentinel
         self._promotion: Promotion | None = None
         self._handover: asyncio.Task[None] | None = None
@@ -80,20 +76,8 @@ class SentinelLink(Directory):
         await super().aclose()
         await asyncio.gather(*(sentinel.aclose() for sentinel in self._sentinels))
 
-    def split(self, batch: list[RedisRequest]) -> list[Command]:
-        if self.loop.time() >= self._looked_up_at + _RECHECK:
-            self.suspect()
-        return super().split(batch)
-
-    def _pipe_for(self, request: RedisRequest) -> Pipe:
-        return self._primary
-
-    def _adopt(self, view: Address) -> set[Pipe]:
-        self._current, self._primary = view, self._pipe(view)
-        return {self._primary}
-
     async def _find_view(self) -> Address:
-        if self._current and self._primary.node in self.settings.breaker.down:
+        if self.view and node_name(self.view) in self.settings.breaker.down:
             self._reports.clear()
         majority = len(self._sentinels) // 2 + 1
         await ask_all(self._sentinels, self.settings.timeout, enough=majority, grace=_GRACE)
@@ -116,11 +100,11 @@ class SentinelLink(Directory):
         }
         if self._promotion and self.loop.time() < self._promotion.expires_at:
             ranks[self._promotion.primary] = (True, _NO_EPOCH, 0)
-        if self._current and list(ranks) == [self._current]:
+        if self.view and list(ranks) == [self.view]:
             await self._keep_sources([], _is_primary)
-            return self._current
+            return self.view
         servers = await self._keep_sources(ranks, _is_primary)
-        servers.sort(key=lambda s: (ranks[s.address], s.address == self._current), reverse=True)
+        servers.sort(key=lambda s: (ranks[s.address], s.address == self.view), reverse=True)
         silent: Address | None = None
         for server in servers:
             # A primary that is only slow must not lose its calls to one of a lower rank.
@@ -156,7 +140,7 @@ class SentinelLink(Directory):
                 f"the sentinel at {node_name(sentinel.address)} has no {service!r}; "
                 "use a name that SENTINEL MASTERS lists"
             )
-        primary = self._address(reply[0].decode(), int(reply[1]))
+        primary = self.target.reach(reply[0].decode(), int(reply[1]))
         self._reports[sentinel.address] = Report(primary, epoch)
 
     async def _ask_epoch(self, sentinel: Source) -> int:
@@ -177,10 +161,10 @@ class SentinelLink(Directory):
                 self.suspect()
             return
         _, _, host, port, _, service, old_host, old_port = words  # "slave NAME IP PORT @ ..."
-        replaced = self._address(old_host, int(old_port))
-        is_ours = service == self.target.service and replaced == self._current
+        replaced = self.target.reach(old_host, int(old_port))
+        is_ours = service == self.target.service and replaced == self.view
         if is_ours and (self._handover is None or self._handover.done()):
-            self._handover = asyncio.Task(self._hand_over(self._address(host, int(port))))
+            self._handover = asyncio.Task(self._hand_over(self.target.reach(host, int(port))))
 
     async def _hand_over(self, address: Address) -> None:
         """Hold calls, so that the successor has all the writes, and move once it is promoted."""

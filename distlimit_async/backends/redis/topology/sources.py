@@ -5,12 +5,11 @@ import contextvars
 from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, TypeVar
 
-from redis.asyncio import ConnectionPool
 from redis.exceptions import ResponseError
 
 from distlimit_async.backends.redis.transport.failures import no_answer, translate
 from distlimit_async.backends.redis.transport.overdue import Overdue
-from distlimit_async.backends.redis.transport.pool import Pool
+from distlimit_async.backends.redis.transport.pool import Lender, Pool
 from distlimit_async.backends.redis.transport.target import Address, node_name
 from distlimit_async.backends.redis.transport.watchdog import ITERATIONS_TO_CONNECT, Watchdog
 from distlimit_async.errors import BackendMisconfigured, LimiterError
@@ -19,9 +18,9 @@ T = TypeVar("T")
 Question = Callable[["Source"], Coroutine[Any, Any, T]]
 
 
-async def query(pool: ConnectionPool, *words: object) -> Any:
+async def query(pool: Lender, *words: object) -> Any:
     """Send one command, and return its reply undecoded."""
-    connection = await pool.get_connection()  # type: ignore[no-untyped-call]
+    connection = await pool.get_connection()
     try:
         await connection.send_command(*words)
         return await connection.read_response(disable_decoding=True)

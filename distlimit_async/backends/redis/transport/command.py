@@ -7,7 +7,7 @@ from typing import Any
 import hiredis
 
 from distlimit_async.backends.redis.script.assembly import Script
-from distlimit_async.backends.redis.script.codec import Heading, RedisRequest, encode
+from distlimit_async.backends.redis.script.codec import TAKE, Heading, RedisRequest, encode
 from distlimit_async.calls import StoredKey
 from distlimit_async.errors import LimiterError
 
@@ -25,7 +25,12 @@ class Command:
     give_up_at: float | None = None  # on redirects
 
     def pack(self, heading: Heading) -> bytes:
-        words = encode(self.requests, heading, self.probe)
+        first = self.requests[0]
+        is_lone = len(self.requests) == 1 and first.verb == TAKE and not self.probe
+        if is_lone and first.call.terms.tenant is None:
+            words = first.codec.encode_lone(first.call, heading)
+        else:
+            words = encode(self.requests, heading, self.probe)
         if self.load:
             packed = _pack((b"EVAL", self.script.text, *words))
         else:

@@ -1,13 +1,22 @@
 """Opens connections to one server, with redis-py doing the TLS handshake and the login."""
 
 import socket
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
+from ipaddress import ip_address
+from typing import Any, Protocol, TypeVar
 
 from redis.asyncio import ConnectionPool
 from redis.asyncio.connection import AbstractConnection, Connection, SSLConnection
 from redis.credentials import CredentialProvider
 from redis.exceptions import ConnectionError
+
+from distlimit_async._core.interrupts import raise_if_interrupt
+from distlimit_async._core.threads import unpatched
+from distlimit_async.backends.background import in_thread
+
+T = TypeVar("T")
 
 # Settings that tie a connection to its client, or would send, decode or time out without us.
 _NOT_COPIED = (
@@ -18,6 +27,73 @@ _NOT_COPIED = (
 # The system's default is to wait two hours, by when a NAT or a load balancer has long forgotten
 # an idle connection. Each system has only some of these names.
 _KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPALIVE": 30, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}
+
+
+class Lender(Protocol):
+    """A `Pool`, or its blocking twin."""
+
+    async def get_connection(self) -> Any: ...
+    async def release(self, connection: Any) -> None: ...
+    def discard(self, connection: Any) -> None: ...
+
+
+def connection_options(
+    options: Mapping[str, Any], address: tuple[str, int] | None = None
+) -> dict[str, Any]:
+    """The options for a connection of ours, from those of a URL or a client."""
+    kept = {name: value for name, value in options.items() if not name.startswith(_NOT_COPIED)}
+    if address:
+        kept["host"], kept["port"] = address
+    if provider := kept.get("credential_provider"):
+        kept["credential_provider"] = _FallibleProvider(provider)
+    if issubclass(kept.get("connection_class", Connection), Connection):
+        kept.setdefault("socket_keepalive", True)
+        kept["socket_keepalive_options"] = kept.get("socket_keepalive_options") or {
+            getattr(socket, name): n for name, n in _KEEPALIVE.items() if hasattr(socket, name)
+        }
+    return kept | {"protocol": 2}
+
+
+def unnamed(connection: T) -> T:
+    """twemproxy hangs up on CLIENT SETINFO, which redis-py sends if one of these is set.
+
+    Its versions differ in which they have, and in whether an argument can unset it.
+    """
+    for name in "lib_name", "lib_version", "driver_info":
+        setattr(connection, name, None)
+    return connection
+
+
+class _OwnLookUp(Connection):
+    """asyncio looks a host name up in the default executor, which the application may fill."""
+
+    _ip: str
+
+    async def _connect(self) -> None:
+        *others, last = await _addresses_of(self.host, self.port)
+        for self._ip in others:
+            with suppress(OSError):
+                return await super()._connect()  # type: ignore[no-any-return, no-untyped-call]
+        self._ip = last
+        await super()._connect()  # type: ignore[no-untyped-call]
+
+    def _connection_arguments(self) -> Mapping[str, Any]:
+        arguments = {**super()._connection_arguments(), "host": self._ip}
+        return arguments | {"server_hostname": self.host} if "ssl" in arguments else arguments
+
+
+class _OwnLookUpWithTLS(_OwnLookUp, SSLConnection):
+    pass
+
+
+_WITH_OWN_LOOK_UP = {Connection: _OwnLookUp, SSLConnection: _OwnLookUpWithTLS}
+
+
+async def _addresses_of(host: str, port: int) -> list[str]:
+    with suppress(ValueError):
+        return [str(ip_address(host))]
+    look_up = partial(unpatched("socket", "getaddrinfo"), host, port, type=socket.SOCK_STREAM)
+    return [address[0] for *_, address in await in_thread(look_up)]
 
 
 class Pool(ConnectionPool):
@@ -38,18 +114,11 @@ class Pool(ConnectionPool):
         address: tuple[str, int] | None = None,
         like: "Pool | None" = None,
     ) -> None:
-        kept = {name: value for name, value in options.items() if not name.startswith(_NOT_COPIED)}
-        if address:
-            kept["host"], kept["port"] = address
-        if provider := kept.get("credential_provider"):
-            kept["credential_provider"] = _FallibleProvider(provider)
-        if issubclass(kept.get("connection_class", Connection), Connection):
-            kept.setdefault("socket_keepalive", True)
-            kept["socket_keepalive_options"] = kept.get("socket_keepalive_options") or {
-                getattr(socket, name): n for name, n in _KEEPALIVE.items() if hasattr(socket, name)
-            }
+        kept = connection_options(options, address)
+        kind = kept.get("connection_class", Connection)
+        kept["connection_class"] = _WITH_OWN_LOOK_UP.get(kind, kind)
         # The pipe has its own deadline, which does not take a busy event loop for an outage.
-        super().__init__(**kept, protocol=2, socket_timeout=None, socket_connect_timeout=None)
+        super().__init__(**kept, socket_timeout=None, socket_connect_timeout=None)
         self._first: AbstractConnection | None = like._first if like else None
         self._made: list[AbstractConnection] = []
         self._free: list[AbstractConnection] = []
@@ -86,11 +155,7 @@ class Pool(ConnectionPool):
             await connection.disconnect()
 
     def _make(self) -> AbstractConnection:
-        connection: AbstractConnection = self.make_connection()  # type: ignore[no-untyped-call]
-        # twemproxy hangs up on CLIENT SETINFO, which redis-py sends if one of these is set. Its
-        # versions differ in which they have, and in whether an argument can unset it.
-        for name in "lib_name", "lib_version", "driver_info":
-            setattr(connection, name, None)
+        connection: AbstractConnection = unnamed(self.make_connection())  # type: ignore[no-untyped-call]
         self._first = self._first or connection
         if isinstance(connection, SSLConnection) and isinstance(self._first, SSLConnection):
             connection.ssl_context = self._first.ssl_context
@@ -104,9 +169,20 @@ class _FallibleProvider(CredentialProvider):
     def __init__(self, provider: CredentialProvider) -> None:
         self._provider = provider
 
+    def get_credentials(self) -> tuple[str] | tuple[str, str]:
+        with _as_an_outage():
+            return self._provider.get_credentials()
+
     async def get_credentials_async(self) -> tuple[str] | tuple[str, str]:
-        try:
+        with _as_an_outage():
             return await self._provider.get_credentials_async()
-        except Exception as error:
-            what = f"{type(error).__name__}: {error}"
-            raise ConnectionError(f"the credential provider failed with {what}") from error
+
+
+@contextmanager
+def _as_an_outage() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise_if_interrupt(error)
+        what = f"{type(error).__name__}: {error}"
+        raise ConnectionError(f"the credential provider failed with {what}") from error

@@ -1,10 +1,16 @@
 """What all of a backend's links and pipes share."""
 
-from collections.abc import Callable, Mapping
+import random
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from distlimit_async._core.clock import Clock
+from distlimit_async._core.forks import restart_after_fork
 from distlimit_async.backends.breaker import Breaker
+from distlimit_async.backends.probes import Prober
+from distlimit_async.backends.redis import layout
+from distlimit_async.backends.redis.script.codec import Heading
+from distlimit_async.backends.redis.transport.target import Target
 
 
 class ScriptClock:
@@ -21,10 +27,29 @@ class ScriptClock:
         self._skew = server_time - self._clock.now()
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Settings:
-    breaker: Breaker
+    target: Target
+    prefix: str
+    sharded: bool | None
     timeout: float
     clock: ScriptClock
-    channel: str  # for wake-ups
+    breaker: Breaker
+    prober: Prober
     claimants: Mapping[int, Callable[[], None]]  # the backend's
+
+    def __post_init__(self) -> None:
+        self.channel = layout.wake_channel(self.prefix)
+        self._start_afresh()
+        restart_after_fork(self)
+
+    def wake(self, claims: Iterable[int]) -> None:
+        for claim in claims:
+            if wake := self.claimants.get(claim):
+                wake()
+
+    def _start_afresh(self) -> None:
+        random_bits = random.Random().getrandbits  # which leaves the user's seed alone
+        self.sender = b"%x" % random_bits(48)  # by which it knows the wake-ups that it published
+        sender = f"{self.channel} {self.sender.decode()}"
+        self.heading = Heading(random_bits, self.clock.is_servers, self.clock.estimate, sender)

@@ -41,6 +41,10 @@ class Target:
         address = options.get("host", "localhost"), options.get("port", 6379)
         return options.get("path") or ",".join(map(node_name, self.seeds or [address]))
 
+    def reach(self, host: str, port: int) -> Address:
+        """Where to reach a server that a sentinel or a cluster node names so."""
+        return self.remap((host, port)) if self.remap else (host, port)
+
     def check_files(self) -> None:
         """redis-py reports a TLS file that it cannot read as it does a server that is down."""
         for option in "ssl_ca_certs", "ssl_certfile", "ssl_keyfile":

@@ -5,21 +5,21 @@ import select
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from time import monotonic
 from typing import Any
 
 import hiredis
 from redis.asyncio.connection import AbstractConnection
 from redis.exceptions import AuthenticationError, ConnectionError, ResponseError
 
-from distlimit_async.backends.redis.transport.pool import Pool
+from distlimit_async._core.clock import monotonic
+from distlimit_async.backends.redis.transport.pool import Lender, Pool
 
 OnReply = Callable[[Any], None]  # an error reply is a ResponseError; what this raises is a loss
 OnLoss = Callable[[Exception], None]
 
 # For this many seconds a reply is proof enough of a live connection, which spares a caller in a
 # tight loop a system call. A closing so soon could as well have crossed the command on its way.
-_FRESH = 0.0001
+FRESH = 0.0001
 
 
 class Wire(asyncio.BufferedProtocol):
@@ -71,7 +71,7 @@ class Wire(asyncio.BufferedProtocol):
         return self._buffer
 
     def buffer_updated(self, nbytes: int) -> None:
-        self._fresh_until = monotonic() + _FRESH
+        self._fresh_until = monotonic() + FRESH
         try:
             self._reader.feed(self._buffer[:nbytes])  # type: ignore[arg-type]
             while self._open and (reply := self._reader.gets()) is not False:
@@ -139,7 +139,7 @@ class Relay:
             return ResponseError(f"NOAUTH {error}")
 
 
-async def log_in(pool: Pool) -> AbstractConnection:
+async def log_in(pool: Lender) -> AbstractConnection:
     """Check a connection out, and make sure that the server will take commands on it."""
     connection: AbstractConnection = await pool.get_connection()
     if not (connection.password or connection.credential_provider):

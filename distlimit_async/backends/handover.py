@@ -1,34 +1,30 @@
-"""A shared backend's counts for a caller that has no event loop."""
+"""Counts for a blocking caller, on a store that can be reached only from an event loop."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from distlimit_async._core.changes import Change, Changes, Result, only_withdraw
 from distlimit_async.backends.background import Job, background
-from distlimit_async.backends.base import Backend
 from distlimit_async.backends.counts import Counts
 from distlimit_async.calls import Answer, Call, Keys
 
 
-class BlockingCounts(Counts):
+class HandedOverCounts(Counts):
     """Has the background loop run each verb, and blocks for the result."""
 
     suspends = False
 
-    def __init__(self, counts: Counts, backend: Backend) -> None:
+    def __init__(self, counts: Counts, listen: Callable[[], None]) -> None:
         self.limits = counts.limits
-        self._counts, self._backend = counts, backend
+        self._counts, self._listen = counts, listen
 
     @property
     def on_background_loop(self) -> Counts:
         return self._counts
 
     async def take(self, call: Call) -> Answer:
-        job = Job(partial(self._counts.take, call))
-        answer = background.run(job, if_interrupted=partial(self.undo, call))
-        if answer.turn and answer.turn.claim:
-            background.call(self._backend.listen)
-        return answer
+        job = Job(partial(self._take, call))
+        return background.run(job, if_interrupted=partial(self.undo, call))
 
     async def peek(self, call: Call) -> Answer:
         return background.run(Job(partial(self._counts.peek, call)))
@@ -47,3 +43,9 @@ class BlockingCounts(Counts):
             return self._counts.is_down(keys)
 
         return background.run(Job(ask))
+
+    async def _take(self, call: Call) -> Answer:
+        answer = await self._counts.take(call)
+        if answer.turn and answer.turn.claim:
+            self._listen()
+        return answer

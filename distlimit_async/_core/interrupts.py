@@ -1,0 +1,30 @@
+"""Tells an exception that a signal handler raised from one that the interrupted code did.
+
+Its class is no guide: Celery's soft time limit is a plain `Exception`, and a handler of SIGALRM
+often raises `TimeoutError`, as a socket does. But only a handler is given its caller's frame.
+"""
+
+import inspect
+import traceback
+from itertools import pairwise
+from types import FrameType
+
+
+def raise_if_interrupt(error: BaseException) -> None:
+    """Raise the interrupt that this error is, or that a library has wrapped in it."""
+    for candidate in filter(None, (error, error.__context__)):
+        frames = [frame for frame, _ in traceback.walk_tb(candidate.__traceback__)]
+        # A context that the caller's own code has caught was over before this call began.
+        is_over = candidate is not error and bool(frames) and _is_running(frames[0])
+        if not is_over and any(_is_handler(*pair) for pair in pairwise(frames)):
+            raise candidate from None
+
+
+def _is_handler(caller: FrameType, frame: FrameType) -> bool:
+    names, rest, _, values = inspect.getargvalues(frame)
+    arguments = [*map(values.get, names), *values.get(rest or "", ())]
+    return any(argument is caller for argument in arguments)
+
+
+def _is_running(frame: FrameType) -> bool:
+    return any(frame is each for each, _ in traceback.walk_stack(inspect.currentframe()))
