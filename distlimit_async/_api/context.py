@@ -158,7 +158,8 @@ class BlockingContext(_Context[BlockingPermit]):
             else:  # It was entered by other means, such as an `ExitStack`.
                 self._record(runner_id(), permit)
         except BaseException:
-            _release(permit)
+            _watches.pop(permit, None)
+            permit._take_back()
             raise
         return permit
 

@@ -55,6 +55,12 @@ class BlockingPermit(Permit):
         if self._slots is not None:
             run_blocking(self._slots.release())
 
+    def _take_back(self) -> None:
+        """An interrupt has kept it from its caller."""
+        if self._slots is not None:
+            self._slots.forget()
+        self._tier.gate.undo(self._call, self._answer)
+
 
 class BlockingEngine(Engine):
     permit_type, wakeup_type = BlockingPermit, ThreadWakeup

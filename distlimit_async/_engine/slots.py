@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from weakref import finalize
 
@@ -22,6 +22,8 @@ _log = logging.getLogger("distlimit_async")
 
 class Slots:
     """A permit's leases, which are renewed for as long as this object lives."""
+
+    _disarm: Callable[[], object] = staticmethod(lambda: None)
 
     def __init__(self, tier: Tier, call: Call, answer: Answer, asked_at: int) -> None:
         self._leases: list[Lease] = []
@@ -49,8 +51,8 @@ class Slots:
 
     def hold(self) -> None:
         # Unlike `__del__`, this runs no Python after a release, where an interrupt would be lost.
-        self._if_dropped = finalize(self, _dropped, self._leases, self._name, self._pid)
-        self._if_dropped.atexit = False
+        if_dropped = finalize(self, _dropped, self._leases, self._name, self._pid)
+        if_dropped.atexit, self._disarm = False, if_dropped.detach
         for lease in self._leases:
             self._held += 1
             self._report(SlotsTaken, lease)
@@ -62,6 +64,7 @@ class Slots:
             self._renewer.begin_release(lease)
             self._report(SlotsReleased, lease)
         self._leases.clear()
+        self._disarm()
 
     @property
     def lost(self) -> bool:
@@ -82,7 +85,7 @@ class Slots:
                 changes[lease] = change
             if was_held:
                 self._report(SlotsReleased, lease)
-        self._if_dropped.detach()
+        self._disarm()
         if not changes:
             return None
         try:

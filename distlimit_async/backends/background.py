@@ -90,8 +90,19 @@ class Job(Generic[T]):
 
 
 class _Loop(asyncio.SelectorEventLoop):
+    """An event loop that neither gevent, freezegun nor the program's settings can disturb."""
+
+    def __init__(self) -> None:
+        super().__init__(native_selector())
+        self.set_debug(False)
+
     def time(self) -> float:
         return monotonic()
+
+    def _write_to_self(self) -> None:
+        """asyncio's own swallows any `OSError`, even a `TimeoutError` from a signal handler."""
+        with suppress(BlockingIOError):
+            self._csock.send(b"\0")  # type: ignore[attr-defined]
 
     def run_in_executor(  # type: ignore[override]
         self, executor: concurrent.futures.Executor | None, func: Callable[..., T], *args: Any
@@ -186,7 +197,7 @@ class Background:
         """
         if self._loop is None:
             with self._starting:
-                self._loop = self._loop or _Loop(native_selector())
+                self._loop = self._loop or _Loop()
         self._is_called = True
         self._loop.call_soon_threadsafe(self._start_jobs, context=self._context)
         if not self._has_thread:

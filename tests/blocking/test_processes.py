@@ -16,7 +16,7 @@ PATCH = "from gevent import monkey; monkey.patch_all()\n"
 PRELUDE = """
 import atexit, os, signal, sys, threading, time
 from distlimit_async import *
-backend = RedisBackend(sys.argv[1], timeout=300) if sys.argv[1:] else MemoryBackend()
+backend = backend_from_url(sys.argv[1], timeout=300) if sys.argv[1:] else MemoryBackend()
 limiter = Limiter("100/hour", backend, name="test")
 
 def soon(function, *args, when=lambda: True):

@@ -53,6 +53,7 @@ async def test_the_smallest_acl_is_enough_and_has_nothing_to_spare(connect, own_
 
 
 async def test_a_password(connect, guarded):
+    guarded.cli("FLUSHALL")
     assert await admitted(connect(f"{guarded.url}/3"), 6) == 5
 
 
@@ -128,6 +129,7 @@ async def test_ssl_cert_reqs_as_celery_spells_it(connect, authority):
             await connect(f"{url}CERT_REQUIRED").try_acquire()
 
 
+@pytest.mark.async_only
 async def test_look_ups_keep_their_connections_and_ssl_context(connect, authority, monkeypatch):
     contexts, create = [], ssl.create_default_context
     monkeypatch.setattr(ssl, "create_default_context", lambda: contexts.append(1) or create())

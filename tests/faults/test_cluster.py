@@ -111,6 +111,7 @@ async def test_the_other_verbs_across_slots(connect, cluster):
 
 
 @pytest.mark.parametrize("ticks", range(0, 60, 4))
+@pytest.mark.async_only
 async def test_a_cancelled_call_across_slots_is_not_charged(connect, cluster, ticks):
     limiter, key = connect(cluster.url, SHARED), {"org": "acme", "user": "ann"}
     await limiter.peek(key)
@@ -124,6 +125,7 @@ async def test_a_cancelled_call_across_slots_is_not_charged(connect, cluster, ti
     assert await remaining(limiter, key) == {"org": 10 - spent, "user": 3 - spent}
 
 
+@pytest.mark.async_only
 async def test_waiting_across_slots(connect, cluster, clock):
     limits = {"org": TokenBucket(1, 1), "user": TokenBucket(1, 3)}
     limiter = connect(cluster.url, limits, backend={"clock": clock})
@@ -135,6 +137,7 @@ async def test_waiting_across_slots(connect, cluster, clock):
     assert crowd.served == {0: 0, 1: 1, 2: 2, 3: 3}
 
 
+@pytest.mark.async_only
 async def test_a_call_that_needs_two_busy_slots_is_not_starved(connect, cluster, clock):
     limits = {"org": TokenBucket(1, 1), "model": TokenBucket(1, 1)}
     backend = connect(cluster.url, backend={"clock": clock}).backend
@@ -153,6 +156,7 @@ async def test_a_call_that_needs_two_busy_slots_is_not_starved(connect, cluster,
     assert not any(server.cli("KEYS", "*:queue") for server in cluster.servers)
 
 
+@pytest.mark.async_only
 async def test_a_reset_elsewhere_wakes_a_waiter_whichever_node_has_its_key(connect, cluster, clock):
     """The clock stands still, so no poll can stand in for the message."""
     limiter, other = (connect(cluster.url, "1/hour", backend={"clock": clock}) for _ in range(2))

@@ -11,10 +11,17 @@ from tests.support.timeline import admitted
 
 
 @pytest.fixture(scope="module")
-def cluster():
-    """One of its own, as these tests change its settings."""
+def own_cluster():
+    """These tests change its settings."""
     with Cluster(nodes=2) as cluster:
         yield cluster
+
+
+@pytest.fixture
+def cluster(own_cluster):
+    for server in own_cluster.servers:
+        server.cli("FLUSHALL")
+    return own_cluster
 
 
 @pytest.mark.parametrize("endpoint", ["hostname", "unknown-endpoint", "ip"])

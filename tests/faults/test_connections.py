@@ -69,6 +69,7 @@ def guarded(running):
 
 
 @pytest.mark.parametrize("kind", [Connection, RenamedWriter])
+@pytest.mark.async_only
 async def test_a_connection_closed_while_the_task_was_busy(connect, server, redis_url, kind):
     limiter = connect(client(server.port, connection_class=kind), on_outage="allow")
     for left in 4, 3, 2, 1, 0, 0:
@@ -80,6 +81,7 @@ async def test_a_connection_closed_while_the_task_was_busy(connect, server, redi
 
 
 @pytest.mark.parametrize("lent", [False, True])
+@pytest.mark.async_only
 async def test_keepalive_is_on(connect, server, lent):
     limiter = connect(client(server.port, socket_keepalive=None) if lent else server.url)
     await limiter.peek()

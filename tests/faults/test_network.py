@@ -47,6 +47,7 @@ async def test_a_lent_clients_retries_are_not_used(connect, proxy):
 
 
 @pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.async_only
 async def test_in_a_crowd_each_call_gets_its_own_answer(connect, proxy, redis_url, fault):
     limiter = connect(proxy.url, "1000/hour", timeout=0.5)
     await recovered(limiter.peek)
@@ -65,6 +66,7 @@ async def test_in_a_crowd_each_call_gets_its_own_answer(connect, proxy, redis_ur
             assert result.remaining == after.remaining == 1000 - cost
 
 
+@pytest.mark.async_only
 async def test_calls_cancelled_in_flight_are_refunded_and_confuse_nobody(connect, proxy):
     limiter, dice = connect(proxy.url, TokenBucket(1, 86_400, burst=1000)), random.Random(1)
     await limiter.peek()
@@ -85,6 +87,7 @@ async def test_calls_cancelled_in_flight_are_refunded_and_confuse_nobody(connect
 
 @pytest.mark.parametrize("remember", [0, 1])
 @pytest.mark.parametrize("answer_first", [False, True])
+@pytest.mark.async_only
 async def test_a_call_cancelled_as_its_answer_comes_is_refunded_once(
     connect, redis_url, monkeypatch, remember, answer_first
 ):
@@ -116,6 +119,7 @@ async def test_a_connection_that_died_while_idle_is_replaced_unnoticed(connect, 
 
 
 @pytest.mark.parametrize("connected", [False, True])
+@pytest.mark.async_only
 async def test_silence_ends_at_the_timeout_for_every_caller(connect, proxy, connected):
     limiter = connect(proxy.url, timeout=0.2)
     if connected:
@@ -131,6 +135,7 @@ async def test_silence_ends_at_the_timeout_for_every_caller(connect, proxy, conn
     assert await recovered(limiter.try_acquire)
 
 
+@pytest.mark.async_only
 async def test_a_burst_behind_slow_round_trips_is_not_an_outage(connect, proxy, loop_time):
     """By the loop's time, each thousand answers take a fifth of the timeout."""
     limiter = connect(proxy.url, "100/hour", timeout=60, on_outage="allow")
@@ -150,6 +155,7 @@ async def test_a_burst_behind_slow_round_trips_is_not_an_outage(connect, proxy, 
 
 
 @pytest.mark.parametrize("ticks", range(6))
+@pytest.mark.async_only
 async def test_a_blocked_loop_is_not_an_outage(connect, proxy, loop_time, ticks):
     limiter = connect(proxy.url, timeout=60, on_outage="allow")
     await limiter.peek()
@@ -161,6 +167,7 @@ async def test_a_blocked_loop_is_not_an_outage(connect, proxy, loop_time, ticks)
     expect(await call, allowed(degraded=False, remaining=4))
 
 
+@pytest.mark.async_only
 async def test_a_loop_that_stays_busy_still_connects_and_still_times_out(connect, own_server):
     async def busy():
         while True:
@@ -177,6 +184,7 @@ async def test_a_loop_that_stays_busy_still_connects_and_still_times_out(connect
         load.cancel()
 
 
+@pytest.mark.async_only
 async def test_closing_leaves_no_task_socket_or_waiter(connect, proxy):
     limiter, before = connect(proxy.url), asyncio.all_tasks()
     calls = asyncio.gather(*(limiter.acquire() for _ in range(8)), return_exceptions=True)

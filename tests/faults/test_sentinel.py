@@ -80,6 +80,7 @@ def restricted_url(group, addresses, *, on_sentinels):
 
 
 @pytest.mark.parametrize("event", ["planned failover", "crash"])
+@pytest.mark.async_only
 async def test_a_stale_sentinel_that_answers_first_is_outvoted(connect, event, monkeypatch):
     # A vote needs both fresh sentinels, and a busy machine may hold one up for longer than this.
     monkeypatch.setattr(topology, "_GRACE", 100 * topology._GRACE)
@@ -122,6 +123,7 @@ async def test_a_stale_sentinel_that_answers_first_is_outvoted(connect, event, m
                 await connect(urls[1]).peek("k")
 
 
+@pytest.mark.async_only
 async def test_a_planned_failover_under_load_loses_no_charge(connect, group, loop_time):
     """Calls are held from the announcement of a successor until its promotion.
 
@@ -182,4 +184,6 @@ async def test_force_master_ip(connect, steady, given_by):
         ).master_for(steady.service)
     limiter = connect(source)
     assert await limiter.peek()
-    assert list(limiter.backend._links.current().pipes) == [f"localhost:{steady.servers[0].port}"]
+    assert list(limiter._tier.gate.counts._current().pipes) == [
+        f"localhost:{steady.servers[0].port}"
+    ]

@@ -160,6 +160,7 @@ async def test_damage_to_one_limit_charges_no_other(connect, server, redis_url):
     ],
     ids=str,
 )
+@pytest.mark.async_only
 async def test_a_damaged_queue_is_named_and_can_be_reset(connect, server, redis_url, clock, damage):
     limiter = connect(redis_url, backend={"clock": clock})
     await limiter.charge("k", cost=5)

@@ -9,6 +9,8 @@ from tests.waiting.crowd import Crowd
 
 CHANNEL = "dl:v1:wake"
 
+pytestmark = pytest.mark.async_only  # tests/blocking has the threads' wake-ups
+
 
 async def waiting(limiter):
     """A crowd of one, "a", that is asleep until a turn which is an hour away."""

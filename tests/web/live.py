@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.support.servers import HOST, free_port, wait_until
+from tests.support.servers import HOST, NotInstalled, free_port, wait_until
 
 
 @contextmanager
@@ -30,21 +30,25 @@ def uvicorn(factory, *, workers=1, **environment):
 
 
 @contextmanager
-def gunicorn(factory, *, workers, **environment):
-    """Serve the WSGI app that `module:function` makes before the fork, and yield its URL."""
+def gunicorn(factory, *, workers, kind="gthread", preload=True, **environment):
+    """Serve the WSGI app that `module:function` makes, and yield its URL."""
     address = f"{HOST}:{free_port()}"
-    command = [
-        "gunicorn",
-        f"{factory}()",
-        "--preload",
-        "--workers",
-        str(workers),
-        "--bind",
-        address,
-    ]
-    command += ["--worker-class", "gthread", "--threads", "4", "--keep-alive", "120"]
-    command += ["--graceful-timeout", "1"]
+    command = ["gunicorn", f"{factory}()", "--workers", str(workers), "--bind", address]
+    command += ["--worker-class", kind, "--keep-alive", "120", "--graceful-timeout", "1"]
+    command += ["--preload"] * preload + ["--threads", "4"] * (kind == "gthread")
     with running(command, lambda log: log.count("Booting worker") == workers, environment):
+        yield f"http://{address}"
+
+
+@contextmanager
+def uwsgi(factory, *, workers, **environment):
+    """The same under uWSGI, which makes the app and then forks with none of Python's hooks."""
+    address, program = f"{HOST}:{free_port()}", Path(sys.executable).with_name("uwsgi")
+    if not program.exists():
+        raise NotInstalled("uWSGI is not installed")
+    command = [program, "--http-socket", address, "--module", f"{factory}()", "--master"]
+    command += ["--processes", str(workers), "--home", sys.prefix, "--die-on-term"]
+    with running(command, lambda log: log.count("spawned uWSGI worker") == workers, environment):
         yield f"http://{address}"
 
 
@@ -57,12 +61,12 @@ def celery_worker(app, *, processes, **environment):
 
 @contextmanager
 def running(command, ready, environment):
-    """Run `python -m command` until the block ends. `ready` tells from its log when it is."""
+    """Run a module, or a program's path, until the block ends. `ready` tells from its log."""
     with tempfile.TemporaryDirectory() as directory:
         log = Path(directory) / "log"
         with log.open("w") as output:
             process = subprocess.Popen(
-                [sys.executable, "-m", *command],
+                command if isinstance(command[0], Path) else [sys.executable, "-m", *command],
                 cwd=Path(__file__).parents[2],
                 # gunicorn puts a control socket in the runtime directory, or else in the home.
                 env=os.environ | {"XDG_RUNTIME_DIR": directory} | environment,

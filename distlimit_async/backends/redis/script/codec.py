@@ -134,7 +134,7 @@ class Codec:
         has_terms = terms is not NO_WAIT
         batch = arguments.lone_batch % (heading.random_bits(48), time, has_terms, *call.costs)
         words = [
-            len(names),
+            str(len(names)),
             *names,
             arguments.lone_call % (time, *call.costs),
             batch,
@@ -244,7 +244,7 @@ def encode(requests: Sequence[RedisRequest], heading: Heading, probe: bool) -> l
         names.append(names[0] + b":probe")
     seed, time = heading.random_bits(48), -1 if heading.is_server_time else heading.estimate()
     batch = f"[{seed},{time},{1 if probe else 0},{adjusting},{to_read},{','.join(entries)}]"
-    return [len(names), *names, "", batch, heading.sender, *all_terms]
+    return [str(len(names)), *names, "", batch, heading.sender, *all_terms]
 
 
 def _names_with_shares(codec: Codec, terms: Terms, calls: Sequence[Texts]) -> Iterator[str]:

@@ -11,7 +11,8 @@ from distlimit_async.backends.redis.script.codec import TAKE, Heading, RedisRequ
 from distlimit_async.calls import StoredKey
 from distlimit_async.errors import LimiterError
 
-_pack: Callable[[Any], bytes] = hiredis.pack_command  # whose stub allows one word only
+# Its stub allows one word only. No word may be a number: a signal while it formats one crashes it.
+_pack: Callable[[Any], bytes] = hiredis.pack_command
 _ASKING = _pack(("ASKING",))
 
 

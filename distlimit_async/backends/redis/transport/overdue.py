@@ -5,7 +5,7 @@ from typing import Any
 
 from distlimit_async.backends.redis.transport.failures import remedy_for
 
-LONGEST_CONNECT = 30.0  # seconds
+LONGEST_CONNECT, _REPEAT_FOR = 30.0, 1.0  # seconds
 
 
 class Overdue:
@@ -19,6 +19,7 @@ class Overdue:
         self._attempt: asyncio.Task[Any] | None = None
         self._cancelled: set[asyncio.Task[Any]] = set()
         self._misconfiguration: BaseException | None = None
+        self._repeat_until = 0.0  # from when that is first raised
 
     def keep(self, attempt: "asyncio.Task[Any]") -> None:
         """Let the attempt go on, unless an older one still does."""
@@ -40,10 +41,14 @@ class Overdue:
         self._misconfiguration = None
 
     def raise_misconfiguration(self) -> None:
-        """Raise, once, one that came too late for its callers, or slowness would hide it."""
-        error, self._misconfiguration = self._misconfiguration, None
-        if error:
-            raise error
+        """Raise one that came too late for its callers, or slowness would hide it.
+
+        It is repeated for a moment, as a probe may be the first to hear of it.
+        """
+        now = asyncio.get_running_loop().time()
+        self._repeat_until = self._repeat_until or now + _REPEAT_FOR
+        if self._misconfiguration and now <= self._repeat_until:
+            raise self._misconfiguration.with_traceback(None)
 
     async def aclose(self) -> None:
         self.cancel()
@@ -52,4 +57,4 @@ class Overdue:
     def _finished(self, attempt: "asyncio.Task[Any]") -> None:
         self._attempt = None
         if not attempt.cancelled() and (error := attempt.exception()) and remedy_for(error):
-            self._misconfiguration = error
+            self._misconfiguration, self._repeat_until = error, 0.0

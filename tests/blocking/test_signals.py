@@ -1,0 +1,193 @@
+"""A caller that is interrupted gets its own exception, and harms neither counts nor other callers.
+
+The first tests raise at every point in turn, as test_interrupts.py does. The others use real
+signals, in a process of their own.
+"""
+
+import itertools
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from distlimit_async import Concurrency, FixedWindow, Limiter, RedisBackend, TokenBucket
+from distlimit_async.backends.background import background
+from tests.blocking.test_interrupts import interrupt_at, pytestmark  # noqa: F401
+from tests.blocking.test_processes import run
+from tests.faults.test_access import authority, tls_server  # noqa: F401
+from tests.support.proxy import Proxy
+from tests.support.servers import HOST, wait_until
+
+ROOMY = FixedWindow(10**9, 3600, start="first_call")
+has_timers = pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs interval timers")
+
+
+def used(limiter, key):
+    background.finish(30)
+    return [usage.used for usage in limiter.usage(key).values()]
+
+
+@pytest.mark.parametrize("verb", ["try_acquire", "acquire"])
+def test_a_call_is_charged_only_if_it_returns(make, verb):
+    limiter = make({"a": ROOMY, "b": TokenBucket(5, 60)}, observers=[lambda event: None])
+    limiter.peek()
+    for point in itertools.count():
+        key, decision = str(point), None
+        with interrupt_at(point) as reached:
+            decision = getattr(limiter, verb)(key)
+        assert limiter.try_acquire(f"next {key}", cost={"b": 3}).limits["b"].remaining == 2
+        assert used(limiter, key) == [int(decision is not None)] * 2, reached
+        if not reached:
+            break
+    assert point > 20
+
+
+@pytest.mark.parametrize("form", ["with", "decorator"])
+def test_a_slot_is_free_within_its_lease(make, clock, form):
+    limiter, kept = make(Concurrency(1, lease=30)), []
+
+    def statement():
+        with limiter.throttle("k") as permit:
+            kept.append(permit)  # so that the garbage collector is of no help
+
+    call = statement if form == "with" else limiter.throttle("k")(lambda: None)
+    limiter.peek()
+    for point in itertools.count():
+        with interrupt_at(point) as reached:
+            call()
+        held = [lease for due in limiter.backend.renewer._due.values() for lease in due]
+        assert not [lease for lease in held if lease.state.name == "HELD"], reached
+        background.finish(30)
+        clock.advance(31)
+        assert limiter.peek("k"), reached
+        if not reached:
+            break
+    assert point > 50
+
+
+def test_an_interrupted_leader_fails_none_of_those_whose_calls_it_carries(redis_url):
+    with RedisBackend(redis_url, timeout=30) as backend, ThreadPoolExecutor(2) as threads:
+        limiter = Limiter(ROOMY, backend, name="test")
+        limiter.peek()
+        (pipe,) = limiter._tier.gate.counts._current().pipes.values()
+        for point in itertools.count():
+            stalled = pipe._leader = type("Stalled", (), {"is_abandoned": False, "runner": 0})
+            others = [threads.submit(limiter.try_acquire, "others") for _ in range(2)]
+            wait_until(lambda: sum(bool(each.sleeper) for each in [*pipe._waiting]) == 2, "both")
+            stalled.is_abandoned, decision = True, None
+            with interrupt_at(point) as reached:
+                decision = limiter.try_acquire(str(point))
+            left = {10**9 - each.result(30).remaining for each in others}
+            assert left == {2 * point + 1, 2 * point + 2}, reached
+            assert used(limiter, str(point)) == [int(decision is not None)], reached
+            if not reached:
+                break
+    assert point > 50
+
+
+def test_a_first_call_may_be_interrupted_anywhere(server, redis_url):
+    for point in itertools.count(step=7):
+        with RedisBackend(redis_url, timeout=30) as backend:
+            limiter, decision = Limiter(ROOMY, backend, name="test"), None
+            with interrupt_at(point) as reached:
+                decision = limiter.try_acquire(str(point))
+            assert used(limiter, str(point)) == [int(decision is not None)], reached
+        if not reached:
+            break
+
+
+STORM = """
+    import gc, random, traceback, warnings
+    from distlimit_async.backends.background import background
+    warnings.simplefilter("ignore")  # of coroutines that were never awaited
+    limits = {{"rate": FixedWindow(10**9, 3600, start="first_call")}} | {limits}
+    limiter = Limiter(limits, backend, name="test", observers=[lambda event: sum(range(50))])
+    limiter.peek()
+    gc.collect()  # Python drops an exception in any `__del__`, such as redis-py's for a connection.
+    dice, raised, caught, returned, is_armed = random.Random(1), 0, 0, 0, False
+
+    def handler(*_):
+        global raised, last
+        if is_armed:
+            raised += 1
+            raise (last := {error}())
+
+    signal.signal(signal.SIGALRM, handler)
+    while caught < {interrupts}:
+        try:
+            is_armed = True
+            signal.setitimer(signal.ITIMER_REAL, dice.uniform(1e-6, 4e-4))
+            while raised == caught:
+                {call}
+                    returned += 1
+            sys.exit(f"this was swallowed: {{traceback.format_exception(last)}}")
+        except {error}:
+            is_armed = False
+            caught += 1
+    background.finish(30)
+    rate = limiter.usage()["rate"].used
+"""
+ERRORS = ["KeyboardInterrupt", "TimeoutError", "Exception"]  # The last is as Celery's time limit.
+
+
+@has_timers
+@pytest.mark.parametrize("error", ERRORS)
+@pytest.mark.parametrize("shared", [False, True])
+def test_thousands_of_signals_leave_the_count_exact(redis_url, shared, error):
+    call = "if limiter.acquire() is not None:"
+    program = STORM.format(limits="{}", error=error, interrupts=2000, call=call)
+    assert run(f"{program}    print(rate - returned)", *[redis_url] * shared) == ["0"]
+
+
+@has_timers
+def test_they_do_over_tls_too(authority):  # noqa: F811
+    call = "if limiter.acquire() is not None:"
+    program = STORM.format(limits="{}", error="TimeoutError", interrupts=2000, call=call)
+    with tls_server(authority) as (_, port):
+        url = f"rediss://{HOST}:{port}?ssl_ca_certs={authority}/ca.pem"
+        assert run(f"{program}    print(rate - returned)", url) == ["0"]
+
+
+@has_timers
+@pytest.mark.parametrize("shared", [False, True])
+def test_thousands_of_signals_leave_no_slot_held(redis_url, shared):
+    limits, call = '{"slots": Concurrency(10**6, lease=1)}', "with limiter:"
+    program = STORM.format(limits=limits, error="Exception", interrupts=2000, call=call)
+    ending = """
+    while limiter.usage()["slots"].used:
+        time.sleep(0.05)
+    print(rate - returned)
+    """
+    assert run(program + ending, *[redis_url] * shared) == ["0"]
+
+
+@has_timers
+@pytest.mark.parametrize("shared", [False, True])
+def test_thousands_of_signals_leave_the_queue_whole(redis_url, shared):
+    limits, call = '{"pace": TokenBucket(2000, 1, burst=1)}', "if limiter.acquire() is not None:"
+    program = STORM.format(limits=limits, error="Exception", interrupts=2000, call=call)
+    ending = """
+    print(limiter.waiters, limiter.acquire(max_wait=30).allowed, rate >= returned)
+    """
+    assert run(program + ending, *[redis_url] * shared) == ["0", "True", "True"]
+
+
+def test_a_greenlets_timeout_takes_its_admission_back(server, redis_url):
+    program = """
+        import gevent
+        from distlimit_async.backends.background import background
+        limiter.peek()
+
+        def impatient():
+            with gevent.Timeout(0.02, False):
+                return limiter.try_acquire(cost=10)
+
+        greenlets = [gevent.spawn(impatient) for _ in range(3)]
+        patient = limiter.try_acquire("patient", cost=7)
+        gevent.joinall(greenlets, raise_error=True)
+        background.finish(30)
+        print(patient.remaining, *{each.value for each in greenlets}, limiter.peek().remaining)
+    """
+    with Proxy(server.port, delay=0.1) as proxy:
+        first = "from gevent import monkey; monkey.patch_all()\n"
+        assert run(program, proxy.url, first=first) == ["93", "None", "100"]
