@@ -33,3 +33,14 @@ def rules(url: str, options: Options) -> Iterator[str]:
             costs = cpu(results) if case.redis else ["", ""]
             rows.append([case.title, title, *rates(results), *costs])
     yield table(["Case", "Rule", *RATES, *CPU], rows)
+
+
+def lone_rules(url: str, options: Options) -> Iterator[str]:
+    """One caller. A blocking call holds the worker's loop up, so one task stands for a thread."""
+    title, workload = RULES["tenant"]
+    rule, rows = workload(roomy("log", options).limit), []
+    for case, settings in ("Redis, 1 thread", {"sync": True}), ("Redis, 1 task", {}):
+        contenders = [each.using(**settings) for each in (workloads.OURS, *workloads.PEERS)]
+        results = race(contenders, rule, options, url=url, keys=len(workloads.USERS))
+        rows.append([case, title, *rates(results), *cpu(results)])
+    yield table(["Case", "Rule", *RATES, *CPU], rows)

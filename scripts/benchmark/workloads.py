@@ -10,7 +10,15 @@ from operator import attrgetter, not_
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from .contenders import Calls, Contender, Rule, limits_calls, our_limiter, throttled_calls
+from .contenders import (
+    Calls,
+    Contender,
+    Rule,
+    blocking_calls,
+    limits_calls,
+    our_limiter,
+    throttled_calls,
+)
 from .load import user_keys
 
 USERS = list(user_keys(range(1_000)))
@@ -30,7 +38,7 @@ class PeerLimit(NamedTuple):
 class Workload(NamedTuple):
     """One rule in two forms: `ours(amount, url)` gives our calls, and `limits` are a peer's."""
 
-    ours: Callable[[int, str | None], Calls]
+    ours: Callable[..., Calls]
     amount: int
     limits: Sequence[PeerLimit]
     metrics: bool = False
@@ -86,7 +94,7 @@ def tenant(amount: int) -> Workload:
     return Workload(our_tenant, amount, limits, metrics=True)
 
 
-def our_tenant(amount: int, url: str | None) -> Calls:
+def our_tenant(amount: int, url: str | None, sync: bool = False) -> Calls:
     from distlimit_async import CalendarWindow
 
     limits = {
@@ -94,13 +102,12 @@ def our_tenant(amount: int, url: str | None) -> Calls:
         "org": f"{10 * amount}/minute",
         "month": CalendarWindow(100 * amount, "month"),
     }
-    limiter = our_limiter(limits, url, observers=[prometheus()])
+    limiter = our_limiter(limits, url, observers=[prometheus()], sync=sync)
 
-    async def decide(user: str) -> Any:
-        key = {"user": user, "org": ORG_OF[user], "month": ACCOUNT_OF[user]}
-        return await limiter.try_acquire(key)
+    def decide(user: str) -> Any:
+        return limiter.try_acquire({"user": user, "org": ORG_OF[user], "month": ACCOUNT_OF[user]})
 
-    return Calls(decide)
+    return blocking_calls(decide) if sync else Calls(decide)
 
 
 def llm(amount: int) -> Workload:
@@ -132,8 +139,9 @@ def prometheus() -> Any:
     return PrometheusObserver()
 
 
-async def ours(workload: Workload, url: str | None) -> Calls:
-    return workload.ours(workload.amount, url)
+async def ours(workload: Workload, url: str | None, **options: bool) -> Calls:
+    """Only `tenant` takes `sync`."""
+    return workload.ours(workload.amount, url, **options)
 
 
 class PeerCalls(NamedTuple):

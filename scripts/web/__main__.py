@@ -4,13 +4,14 @@ import argparse
 
 from scripts.benchmark import report
 from scripts.benchmark.worker import ROOT
-from scripts.web import adaptive, overhead, sdk
+from scripts.web import adaptive, flask_overhead, overhead, sdk
 from tests.support.servers import Server
 
 DOCS = ROOT / "docs"
 PICTURES = DOCS / "images"
 SECTIONS = {
     "overhead": (overhead.measure, DOCS / "serving.md"),
+    "flask": (flask_overhead.measure, DOCS / "serving.md"),
     "adaptive": (adaptive.measure, DOCS / "serving.md"),
     "openai": (sdk.measure, DOCS / "calling.md"),
 }

@@ -22,7 +22,7 @@ from scripts.benchmark.worker import ROOT
 from scripts.web.client import Client, user_of
 from tests.web.live import uvicorn
 
-SLOWAPI = ["slowapi==0.1.10", "limits[redis]==5.8.0"]
+SLOWAPI, LIMITS = "slowapi==0.1.10", "limits[redis]==5.8.0"
 STACK = ["FastAPI", "uvicorn", "uvloop", "h11", "httptools"]
 RATE = "1000000/hour"
 USERS = 1_000
@@ -69,12 +69,12 @@ def site() -> FastAPI:
     return app
 
 
-def slowapi_path() -> str:
-    """slowapi and the redis-py that it asks for, to be laid over our own FastAPI and uvicorn."""
-    home = ROOT / ".cache" / f"{SLOWAPI[0].replace('==', '-')}-{sys.implementation.cache_tag}"
+def peers_path(peer: str) -> str:
+    """A peer and the redis-py that it asks for, to be laid over our own framework and server."""
+    home = ROOT / ".cache" / f"{peer.replace('==', '-')}-{sys.implementation.cache_tag}"
     if not home.exists():
         pip = [sys.executable, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
-        subprocess.run([*pip, "--target", home, *SLOWAPI], check=True)
+        subprocess.run([*pip, "--target", home, peer, LIMITS], check=True)
     return str(home)
 
 
@@ -84,7 +84,7 @@ async def turn(kind: str, url: str, connections: int) -> float:
 
     async def ask() -> None:
         status, head = await client.get("/", next(users) % USERS)
-        if status != 200 or (b"ratelimit" in head) != with_headers:
+        if status != 200 or (b"ratelimit" in head.lower()) != with_headers:
             raise RuntimeError(f"{kind} answered {head!r}")
 
     async def keep_asking(until: float) -> None:
@@ -110,7 +110,7 @@ def measure(redis_url: str, pictures: Path | None) -> list[str]:
     with ExitStack() as servers:
         urls = {}
         for kind in BARE, OURS, DEPENDENCY, *PEERS, HEADLESS:
-            path = {"PYTHONPATH": slowapi_path()} if "slowapi" in kind else {}
+            path = {"PYTHONPATH": peers_path(SLOWAPI)} if "slowapi" in kind else {}
             server = uvicorn(f"{__name__}:site", KIND=kind, REDIS_URL=redis_url, **path)
             urls[kind] = servers.enter_context(server)
         races = {count: asyncio.run(race(urls, count)) for count in CONNECTIONS}
@@ -128,5 +128,5 @@ def measure(redis_url: str, pictures: Path | None) -> list[str]:
         )
     stack = [name for name in STACK if find_spec(name.lower())]
     versions = ", ".join(f"{name} {version(name)}" for name in stack)
-    peer = SLOWAPI[0].replace("==", " ")
+    peer = SLOWAPI.replace("==", " ")
     return [table(head, rows.values()), "\n".join(shares), f"*{versions}, {peer}.*"]

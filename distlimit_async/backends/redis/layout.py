@@ -16,11 +16,10 @@ is percent-encoded, so different texts never meet in one name.
 import re
 from collections.abc import Iterable
 from functools import lru_cache
-from itertools import chain
 from typing import NamedTuple
 from urllib.parse import quote
 
-from distlimit_async.calls import Keys, Limit, StoredKey
+from distlimit_async.calls import Limit, StoredKey
 from distlimit_async.strategies import Strategy
 
 Kind = tuple[str | None, str]  # of a count: its limit's name if that is stored, and its shape
@@ -57,10 +56,10 @@ def key_text(key: StoredKey) -> str:
     return key
 
 
-def are_plain(calls: Iterable[Keys]) -> bool:
-    """Whether every key of these calls is its own `key_text`, which one look can tell."""
+def are_plain(keys: Iterable[StoredKey]) -> bool:
+    """Whether each of these keys is its own `key_text`, which one look can tell."""
     try:
-        joined = "".join(chain.from_iterable(calls))  # type: ignore[arg-type]
+        joined = "".join(keys)  # type: ignore[arg-type]
     except TypeError:  # one is bytes
         return False
     return "}" not in joined and "%" not in joined and joined.isprintable()

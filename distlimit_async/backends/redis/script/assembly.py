@@ -2,7 +2,7 @@
 
 Redis runs a script from the top on each call, so a script holds only the twins of its
 strategies, and what is needed most often comes first: the straight script for a lone call, then
-the outright decisions of a batch, and last the rules, in a function that is made only when one is
+the outright decisions of a batch, and last the rules, in functions that are made only when they are
 needed. Amounts are arguments, so that tiers share a script.
 """
 
@@ -44,6 +44,7 @@ class Sort(IntEnum):
 DENIED, BLOCKED = 1, 2  # the flags of a judged answer
 WIDEST_LONE_CALL = 16  # limits. Each takes variables, of which a Lua function may have 200.
 
+_NAME = re.compile(r"(?<![.\w])\w+")
 _EACH_LIMIT = re.compile(r"EACH_LIMIT(.*?)END_EACH", re.DOTALL)
 _OF_THE_LIMIT = re.compile(r"NTH|ITS_[A-Z_]+")
 
@@ -103,20 +104,23 @@ def _assemble(twins: tuple[_Twin, ...], named: bool) -> Script:
     lone = lone.replace("THE_HELPERS_AND_TWINS", _needed_by(lone + makers, helpers) + makers)
     for_each_limit = ", ".join(str(twin.keeps_one_sum).lower() for twin in twins)
     rules.insert(0, f"local keeps_one_sum = {{ {for_each_limit} }}")
-    driver = driver.replace("THE_RULES", "\n".join(rules))
+    for verb in "adjust", "judge":
+        needed = _needed_by(verb, "\n".join(rules))
+        driver = driver.replace(f"THE_RULES_FOR_{verb.upper()}", f"{needed}return {verb}")
     general = [prelude, helpers, makers, _for_each_limit(transaction, limits), outright, driver]
     text = "\n".join([lone, *general]).encode()
     return Script(text, hashlib.sha1(text, usedforsecurity=False).hexdigest().encode())
 
 
-def _needed_by(lua: str, helpers: str) -> str:
-    """The helpers, without the functions that neither this Lua nor another of them names."""
-    kept = ""
-    for passage in reversed(helpers.split("\n\n")):
-        function = re.search(r"local function (\w+)", passage)
-        if function is None or re.search(rf"\b{function[1]}\b", kept + lua):
-            kept = f"{passage}\n{kept}"
-    return kept
+def _needed_by(lua: str, library: str) -> str:
+    """The library, without the functions that neither this Lua nor the rest of it names."""
+    kept, named = [], set(_NAME.findall(lua))
+    for passage in reversed(re.split(r"\n(?=local )", library)):
+        function = re.match(r"local function (\w+)", passage)
+        if function is None or function[1] in named:
+            kept.append(f"{passage}\n")
+            named.update(_NAME.findall(passage))
+    return "".join(reversed(kept))
 
 
 def _describe(twins: Sequence[_Twin], texts: list[str], stride: int) -> Iterator[dict[str, object]]:

@@ -21,7 +21,7 @@ ARGV[4]  and on: terms as JSON objects, which are decoded only if a call is judg
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
-from itertools import groupby
+from itertools import chain, groupby
 from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
@@ -127,7 +127,7 @@ class Codec:
     def encode_lone(self, call: Call, heading: "Heading") -> list[Any]:
         """What `encode` gives for one TAKE with no tenant, and the straight script's argument."""
         texts, terms, arguments = call.keys, call.terms, self.arguments(heading)
-        if not layout.are_plain((texts,)):
+        if not layout.are_plain(texts):
             texts = tuple(map(layout.key_text, texts))
         names = self._lone_names.of_one(texts).split("\n")
         time = -1 if heading.is_server_time else heading.estimate()
@@ -210,7 +210,7 @@ def encode(requests: Sequence[RedisRequest], heading: Heading, probe: bool) -> l
     entries: list[str] = []
     all_terms: dict[str, int] = {}
     last_codec, adjusting = None, 0
-    are_plain = layout.are_plain(map(_keys_of, requests))
+    are_plain = layout.are_plain(chain.from_iterable(map(_keys_of, requests)))
     for (codec, verb, terms), alike in groupby(requests, _kind_of):
         if codec is not last_codec:
             last_codec = codec

@@ -6,7 +6,7 @@ if batch[PROBE] == 1 then redis.call('SET', KEYS[#KEYS], '', 'PX', '1') end
 
 local amounts -- the JSON of what the rules need to know of the limits
 local woken -- the ids of the claims whose waiters should ask again
-local rules, refusal
+local adjust, judge, refusal
 local entry = FIRST_ENTRY
 local read_key, other_key = 1, to_read + 1 -- the next call's first of each sort
 
@@ -35,13 +35,13 @@ while batch[entry] and not refusal do
         read_key, other_key = read_key + calls * read_keys, other_key + calls * other_keys
         if calls_left == 0 then break end
       end
-      if ran then
-        -- Making the rules' functions takes longer than a whole outright call.
-        rules = rules or (function()
-          THE_RULES
-          return { judge = judge, adjust = adjust }
-        end)()
-        ran, result = pcall(verb == ADJUST and rules.adjust or rules.judge, entry)
+      -- Making the rules' functions takes longer than a whole outright call.
+      if ran and verb == ADJUST then
+        adjust = adjust or (function() THE_RULES_FOR_ADJUST end)()
+        ran, result = pcall(adjust, entry)
+      elseif ran then
+        judge = judge or (function() THE_RULES_FOR_JUDGE end)()
+        ran, result = pcall(judge, entry)
       end
 
       local kind = verb == ADJUST and ADJUSTED or JUDGED

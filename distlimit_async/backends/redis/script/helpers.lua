@@ -1,5 +1,4 @@
--- What the rules and the strategies' twins use. The straight script gets only the functions that
--- it names, so each stands after a blank line and after any that it calls.
+-- What the rules and the strategies' twins use. The straight script gets only those that it names.
 local EXACT = 9007199254740992 -- doubles hold every whole number below this
 
 local floor, ceil, min, max = math.floor, math.ceil, math.min, math.max

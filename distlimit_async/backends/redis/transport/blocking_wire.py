@@ -20,7 +20,7 @@ from distlimit_async._core.threads import gevent_hub, wait_for_socket
 from distlimit_async.backends.background import forked_away
 from distlimit_async.backends.redis.transport.command import Command
 from distlimit_async.backends.redis.transport.vigil import Vigil
-from distlimit_async.backends.redis.transport.wire import FRESH
+from distlimit_async.backends.redis.transport.wire import FRESH, poll_for
 
 _NOT_READY = BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError
 _ONE_WRITE = 4096  # bytes, which an idle connection always takes whole
@@ -61,14 +61,15 @@ class BlockingWire:
         self._socket.settimeout(0.0)
         self._read_into: Callable[[bytearray | memoryview], int] = self._socket.recv_into
         self._timeout, self._pid, self._vigil = timeout, os.getpid(), Vigil()
+        self._poll = poll_for(self._socket.fileno())
         self._reader = _new_reader()
         self._fresh_until = 0.0
 
     def is_stale(self) -> bool:
         """Whether the server has closed it. Ask only while no reply is due."""
-        if monotonic() < self._fresh_until:
+        if monotonic() < self._fresh_until or (self._poll and not self._poll(0)):
             return False
-        try:
+        try:  # What has come may be only a message of TLS's own.
             self._read_into(bytearray(1))
         except _NOT_READY:
             return False
@@ -99,10 +100,10 @@ class BlockingWire:
         else:
             self._reader = _new_reader()
         buffer, reader, due = exchange.received, self._reader, len(exchange.commands)
-        is_lone = due == len(exchange.commands[0].requests) == 1
-        awake_until = self._vigil.begin() if is_lone and not gevent_hub() else 0
         replies: list[Any] = []
         parsed, size = 0, buffer.find(0) if buffer[-1] == 0 else len(buffer)
+        if due == len(exchange.commands[0].requests) == 1 and not size:
+            self._stay_awake()
         while True:
             if parsed < size:
                 reader.feed(buffer, parsed, size - parsed)  # type: ignore[arg-type]
@@ -115,8 +116,7 @@ class BlockingWire:
                 if (parsed := size) == len(buffer):
                     exchange.received = buffer = buffer + bytes(4 * size)
                 exchange.deadline = monotonic() + self._timeout
-            size += self._receive(memoryview(buffer)[size:], exchange.deadline, awake_until)
-            awake_until = 0
+            size += self._receive(memoryview(buffer)[size:], exchange.deadline)
 
     def close(self) -> None:
         """This tells the server nothing while a parent or a child has the socket too."""
@@ -130,22 +130,23 @@ class BlockingWire:
             except _NOT_READY:
                 self._sleep(deadline, to_write=True)
 
-    def _receive(self, room: memoryview, deadline: float, awake_until: float) -> int:
+    def _stay_awake(self) -> None:
+        """Return when the reply has come, or when it is time to sleep."""
+        if self._poll is None or gevent_hub() or not (until := self._vigil.begin()):
+            return
+        while not self._poll(0):
+            if monotonic() >= until:
+                return self._vigil.was_in_vain()
+        self._vigil.paid_off()
+
+    def _receive(self, room: memoryview, deadline: float) -> int:
         while True:
             try:
-                count = self._read_into(room)
+                if count := self._read_into(room):
+                    return count
+                raise ConnectionError("Connection closed by server.")
             except _NOT_READY:
-                if monotonic() < awake_until:
-                    continue
-            else:
-                if not count:
-                    raise ConnectionError("Connection closed by server.")
-                if awake_until:
-                    self._vigil.paid_off()
-                return count
-            if awake_until:
-                self._vigil.was_in_vain()
-                awake_until = 0
+                pass
             self._sleep(deadline)
 
     def _sleep(self, deadline: float, to_write: bool = False) -> None:

@@ -12,6 +12,7 @@ from redis.asyncio.connection import AbstractConnection
 from redis.exceptions import AuthenticationError, ConnectionError, ResponseError
 
 from distlimit_async._core.clock import monotonic
+from distlimit_async._core.threads import unpatched
 from distlimit_async.backends.redis.transport.pool import Lender, Pool
 
 OnReply = Callable[[Any], None]  # an error reply is a ResponseError; what this raises is a loss
@@ -20,6 +21,15 @@ OnLoss = Callable[[Exception], None]
 # For this many seconds a reply is proof enough of a live connection, which spares a caller in a
 # tight loop a system call. A closing so soon could as well have crossed the command on its way.
 FRESH = 0.0001
+
+
+def poll_for(descriptor: int) -> Callable[[int], object] | None:
+    """A function of milliseconds that is true once there is something to read. Windows has none."""
+    if not hasattr(select, "poll"):
+        return None
+    poller: select.poll = unpatched("select", "poll")()
+    poller.register(descriptor, select.POLLIN)
+    return poller.poll
 
 
 class Wire(asyncio.BufferedProtocol):
@@ -38,10 +48,9 @@ class Wire(asyncio.BufferedProtocol):
     ) -> None:
         self._transport = transport
         self._on_reply, self._on_loss, self._on_close = on_reply, on_loss, on_close
-        # Windows has no poll. A socket that is already closed is left to `is_closing`.
-        self._poller = select.poll() if hasattr(select, "poll") else None
-        if self._poller and not transport.is_closing():
-            self._poller.register(transport.get_extra_info("socket").fileno(), select.POLLIN)
+        self._poll = None  # A socket that is already closed is left to `is_closing`.
+        if not transport.is_closing():
+            self._poll = poll_for(transport.get_extra_info("socket").fileno())
         self._buffer = memoryview(bytearray(1 << 16))
         self._reader = hiredis.Reader(replyError=ResponseError, protocolError=ConnectionError)
         self._open = True
@@ -59,7 +68,7 @@ class Wire(asyncio.BufferedProtocol):
         """
         if monotonic() < self._fresh_until:
             return False
-        return self._transport.is_closing() or bool(self._poller and self._poller.poll(0))
+        return self._transport.is_closing() or bool(self._poll and self._poll(0))
 
     def close(self) -> None:
         """Disconnect, and call back no more."""
