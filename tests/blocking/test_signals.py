@@ -127,7 +127,11 @@ STORM = """
     background.finish(30)
     rate = limiter.usage()["rate"].used
 """
-ERRORS = ["KeyboardInterrupt", "TimeoutError", "Exception"]  # The last is as Celery's time limit.
+# A socket raises the first too, and Celery's time limit is a plain `Exception`.
+ERRORS = [
+    "TimeoutError",
+    *(pytest.param(e, marks=pytest.mark.wide) for e in ("KeyboardInterrupt", "Exception")),
+]
 
 
 @has_timers
@@ -140,6 +144,7 @@ def test_thousands_of_signals_leave_the_count_exact(redis_url, shared, error):
 
 
 @has_timers
+@pytest.mark.wide
 def test_they_do_over_tls_too(authority):  # noqa: F811
     call = "if limiter.acquire() is not None:"
     program = STORM.format(limits="{}", error="TimeoutError", interrupts=2000, call=call)
