@@ -12,12 +12,14 @@ from types import FrameType
 
 def raise_if_interrupt(error: BaseException) -> None:
     """Raise the interrupt that this error is, or that a library has wrapped in it."""
-    for candidate in filter(None, (error, error.__context__)):
+    candidate: BaseException | None = error
+    while candidate is not None:
         frames = [frame for frame, _ in traceback.walk_tb(candidate.__traceback__)]
-        # A context that the caller's own code has caught was over before this call began.
-        is_over = candidate is not error and bool(frames) and _is_running(frames[0])
-        if not is_over and any(_is_handler(*pair) for pair in pairwise(frames)):
+        if candidate is not error and frames and _is_running(frames[0]):
+            return  # The caller's own code had caught that one before this call began.
+        if any(_is_handler(*pair) for pair in pairwise(frames)):
             raise candidate from None
+        candidate = candidate.__cause__ or candidate.__context__
 
 
 def _is_handler(caller: FrameType, frame: FrameType) -> bool:

@@ -9,13 +9,17 @@
 import _thread
 import importlib
 import selectors
+import socket
 import sys
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar
 
 from distlimit_async._core.interrupts import raise_if_interrupt
 from distlimit_async.units import DAY, SECOND
+
+T = TypeVar("T")
 
 _LONGEST_SLEEP = DAY / SECOND  # Each system has its own longest timeout.
 
@@ -33,7 +37,7 @@ native_lock = unpatched("_thread", "allocate_lock")
 
 
 def gevent_hub() -> Any:
-    """This thread's, or None."""
+    """This thread's, or None. A hub that has not run yet is false."""
     hubs = sys.modules.get("gevent._hub_local")
     return hubs and hubs.get_hub_if_exists()
 
@@ -55,10 +59,26 @@ def start_thread(function: Callable[[], object]) -> None:
         try:
             function()
         finally:
-            if hub := gevent_hub():  # A patched socket has made one, which has descriptors.
+            if (hub := gevent_hub()) is not None:  # A patched socket has made one.
                 hub.destroy(destroy_loop=True)
 
     _start_new_thread(run, ())
+
+
+def beside_greenlets(function: Callable[[], T]) -> T:
+    """Call a function that uses ordinary sockets. If those would stop a hub, it gets a thread."""
+    if (hub := gevent_hub()) is None or socket.socket is not unpatched("socket", "socket"):
+        return function()
+    outcome: Future[T] = Future()
+
+    def run() -> None:  # gevent would print an error that left its pool.
+        try:
+            outcome.set_result(function())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    hub.threadpool.apply(run)
+    return outcome.result()
 
 
 def lock_for_io() -> AbstractContextManager[object]:
@@ -80,7 +100,7 @@ def native_selector() -> selectors.BaseSelector:
 
 def wait_for_socket(descriptor: int, seconds: float, *, to_write: bool = False) -> None:
     """Return when the socket is ready, or the time has passed."""
-    if gevent_hub():
+    if gevent_hub() is not None:
         gevent_select = importlib.import_module("gevent.select").select
         gevent_select([descriptor] * (not to_write), [descriptor] * to_write, [], seconds)
         return
@@ -99,7 +119,7 @@ class Sleeper:
 
     def __init__(self) -> None:
         self._hub = gevent_hub()
-        if self._hub:
+        if self._hub is not None:
             self._event = importlib.import_module("gevent.event").Event()
         else:
             self._asleep = native_lock()  # It is free only while a wake-up is being remembered.
@@ -108,7 +128,7 @@ class Sleeper:
     def sleep(self, seconds: float | None = None) -> None:
         """This may end early."""
         seconds = _LONGEST_SLEEP if seconds is None else seconds
-        if self._hub:
+        if self._hub is not None:
             self._event.wait(seconds)
             self._event.clear()
         else:
@@ -116,7 +136,7 @@ class Sleeper:
 
     def wake(self) -> None:
         """This never blocks."""
-        if not self._hub:
+        if self._hub is None:
             try:
                 self._asleep.release()
             except RuntimeError as error:  # It has been woken already.

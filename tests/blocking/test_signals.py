@@ -85,8 +85,9 @@ def test_an_interrupted_leader_fails_none_of_those_whose_calls_it_carries(redis_
     assert point > 50
 
 
+@pytest.mark.wide
 def test_a_first_call_may_be_interrupted_anywhere(server, redis_url):
-    for point in itertools.count(step=7):
+    for point in itertools.count():
         with RedisBackend(redis_url, timeout=30) as backend:
             limiter, decision = Limiter(ROOMY, backend, name="test"), None
             with interrupt_at(point) as reached:
@@ -175,6 +176,49 @@ def test_thousands_of_signals_leave_the_queue_whole(redis_url, shared):
     print(limiter.waiters, limiter.acquire(max_wait=30).allowed, rate >= returned)
     """
     assert run(program + ending, *[redis_url] * shared) == ["0", "True", "True"]
+
+
+@has_timers
+def test_a_handlers_timeout_is_not_taken_for_the_servers_while_connecting(server):
+    program = """
+        def handler(*_):
+            raise TimeoutError("mine")
+
+        signal.signal(signal.SIGALRM, handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.2)
+        try:
+            Limiter("5/s", backend, name="test", on_outage="allow").try_acquire()
+        except TimeoutError as error:
+            print(error)
+    """
+    with Proxy(server.port) as proxy:
+        proxy.go_silent()
+        assert run(program, proxy.url) == ["mine"]
+
+
+@has_timers
+def test_a_handler_may_close_the_backend_under_a_call(server, redis_url):
+    program = """
+        limiter.peek()
+        signal.signal(signal.SIGALRM, lambda *_: print(backend.close()))
+        signal.setitimer(signal.ITIMER_REAL, 0.05)
+        print(limiter.try_acquire().remaining, limiter.peek().remaining)
+    """
+    with Proxy(server.port, delay=0.2) as proxy:
+        assert run(program, proxy.url) == ["None", "99", "99"]
+
+
+def test_a_greenlet_that_connects_stops_no_other_though_nothing_is_patched(server):
+    program = """
+        import gevent
+        with gevent.Timeout(0.1, False):
+            limiter.peek()
+        print("ended", flush=True)
+        os._exit(0)
+    """
+    with Proxy(server.port) as proxy:
+        proxy.go_silent()
+        assert run(program, proxy.url) == ["ended"]
 
 
 def test_a_greenlets_timeout_takes_its_admission_back(server, redis_url):

@@ -25,10 +25,10 @@ def no_collector():
 @pytest.mark.parametrize("streams", [False, True])
 @pytest.mark.parametrize("layer", ["middleware", "decorator"])
 def test_a_slot_is_freed_after_a_hang_up(layer, streams, no_collector):
-    limiter, app, gone = Limiter(Concurrency(1)), flask.Flask(__name__), threading.Event()
+    limiter, app, arrived = Limiter(Concurrency(1)), flask.Flask(__name__), threading.Event()
 
     def view():
-        gone.wait(30)
+        arrived.wait(30)
         return (b"x" * 1000 for _ in range(1000)) if streams else "page"
 
     if layer == "middleware":
@@ -40,8 +40,10 @@ def test_a_slot_is_freed_after_a_hang_up(layer, streams, no_collector):
         with socket.create_connection((HOST, server.port)) as client:
             client.sendall(b"GET / HTTP/1.1\r\nHost: shop\r\n\r\n")
             wait_until(lambda: not limiter.peek("k"), "the request")
+            client.sendall(b"more")  # The server reads on after its reply, and meets the reset.
+            arrived.set()
+            client.recv(1)
             client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-        gone.set()
         wait_until(lambda: limiter.peek("k"), "the slot", timeout=10)
     finally:
         server.shutdown()

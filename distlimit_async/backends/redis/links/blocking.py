@@ -6,7 +6,6 @@ nobody awaits, to hear wake-ups, and to look the servers up beside the calls.
 
 import asyncio
 from collections.abc import Awaitable, Callable, Generator, Iterable, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any, cast
 
@@ -16,7 +15,7 @@ from distlimit_async._core.changes import Changes, only_withdraw, undoing
 from distlimit_async._core.clock import monotonic
 from distlimit_async._core.interrupts import raise_if_interrupt
 from distlimit_async._core.stepping import run_blocking
-from distlimit_async._core.threads import Sleeper, lock_for_io, runner_id
+from distlimit_async._core.threads import Sleeper, beside_greenlets, lock_for_io, runner_id
 from distlimit_async.backends.background import Job, background, in_thread
 from distlimit_async.backends.per_loop import PerLoop
 from distlimit_async.backends.redis.counts import RedisCounts
@@ -26,16 +25,20 @@ from distlimit_async.backends.redis.routing.cluster import read_slots
 from distlimit_async.backends.redis.script.codec import ADJUST, PEEK, Codec, RedisRequest, keys_of
 from distlimit_async.backends.redis.topology.directory import LOOK_UP_GAP, Directory
 from distlimit_async.backends.redis.topology.sources import query
-from distlimit_async.backends.redis.transport.blocking_pipe import BlockingPipe, Reentered
+from distlimit_async.backends.redis.transport.blocking_pipe import BlockingPipe
 from distlimit_async.backends.redis.transport.blocking_pool import BlockingPool
-from distlimit_async.backends.redis.transport.blocking_request import BlockingRequest, Caller
+from distlimit_async.backends.redis.transport.blocking_request import (
+    TO_HAND_OVER,
+    TO_SPREAD,
+    BlockingRequest,
+    Caller,
+)
 from distlimit_async.backends.redis.transport.settings import Settings
 from distlimit_async.backends.redis.transport.target import Address
 from distlimit_async.calls import Answer, Call
 from distlimit_async.errors import BackendUnavailable, LimiterError
 
-# These stand in for the outcome of a request that its own pipe cannot serve.
-_TO_SPREAD, _TO_HAND_OVER = object(), object()
+_INTERRUPTED = BackendUnavailable("the call was interrupted")
 
 
 class _Request(BlockingRequest):
@@ -65,17 +68,14 @@ class _Request(BlockingRequest):
 
     def finish(self, caller: Caller) -> object:
         """Return its result or its error; or None if it is neither wanted nor on its way."""
-        try:
-            while self.outcome is None and (self.is_sent or self.is_wanted()):
-                assert self.pipe is not None
-                if self.pause:
-                    Sleeper().sleep(self.pause)
-                    self.pause = 0
-                self.pipe.serve(self, caller)
-        except Reentered:
-            self.outcome = _TO_HAND_OVER
-        if self.outcome is _TO_SPREAD or self.outcome is _TO_HAND_OVER:
-            way = self._spread if self.outcome is _TO_SPREAD else self._hand_over
+        while self.outcome is None and (self.is_sent or self.is_wanted()):
+            assert self.pipe is not None
+            if self.pause:
+                Sleeper().sleep(self.pause)
+                self.pause = 0
+            self.pipe.serve(self, caller)
+        if self.outcome is TO_SPREAD or self.outcome is TO_HAND_OVER:
+            way = self._spread if self.outcome is TO_SPREAD else self._hand_over
             self.outcome = _INTERRUPTED
             try:
                 self.outcome = way()
@@ -115,9 +115,6 @@ class _Request(BlockingRequest):
         return background.run(Job(send), if_interrupted=undo)
 
 
-_INTERRUPTED = BackendUnavailable("the call was interrupted")
-
-
 class BlockingLink(Link[BlockingPipe]):
     suspends = False
 
@@ -140,9 +137,8 @@ class BlockingLink(Link[BlockingPipe]):
             for request in requests:
                 self.submit(request)
             for request in requests:
-                with suppress(Reentered):
-                    if request.pipe:
-                        request.pipe.serve(request, request, only_send=True)
+                if request.pipe:
+                    request.pipe.serve(request, request, only_send=True)
             for request in requests:
                 results.append(request.finish(request))
         except BaseException:
@@ -156,7 +152,7 @@ class BlockingLink(Link[BlockingPipe]):
         if not self._is_routed:
             self._ask_a_seed()
         if not self._is_routed:  # The background loop's link holds it until it knows the way.
-            request.outcome = _TO_HAND_OVER
+            request.outcome = TO_HAND_OVER
             return
         try:
             if self.settings.breaker.down:
@@ -178,7 +174,7 @@ class BlockingLink(Link[BlockingPipe]):
     def finish_later(self, request: _Request) -> None:
         async def finish() -> None:
             async with self._finishing:
-                if request.outcome in (None, _TO_SPREAD, _TO_HAND_OVER):
+                if request.outcome in (None, TO_SPREAD, TO_HAND_OVER):
                     await in_thread(lambda: request.finish(Caller()))
 
         if request.changes and only_withdraw(request.changes):
@@ -187,7 +183,7 @@ class BlockingLink(Link[BlockingPipe]):
             background.post(finish)  # An exit waits for this.
 
     def spread(self, request: RedisRequest) -> list[RedisRequest]:
-        request.succeed(_TO_SPREAD)
+        request.succeed(TO_SPREAD)
         return []
 
     def wake(self, claims: Sequence[int]) -> None:
@@ -239,7 +235,7 @@ class BlockingLink(Link[BlockingPipe]):
             seed = self.target.seeds[0]
             pool = BlockingPool(self.target, seed, self.settings.timeout / 4)
             try:
-                slots = run_blocking(query(pool, "CLUSTER", "SLOTS"))
+                slots = beside_greenlets(lambda: run_blocking(query(pool, "CLUSTER", "SLOTS")))
                 self._follow(read_slots(slots, seed, self.target))
             except (RedisError, OSError, LimiterError) as error:
                 raise_if_interrupt(error)

@@ -13,11 +13,15 @@ import redis
 
 from distlimit_async._core.interrupts import raise_if_interrupt
 from distlimit_async._core.stepping import run_blocking
-from distlimit_async._core.threads import Sleeper
+from distlimit_async._core.threads import Sleeper, beside_greenlets
 from distlimit_async.backends.background import forked_away
 from distlimit_async.backends.redis.script.codec import RedisRequest
 from distlimit_async.backends.redis.transport.blocking_pool import BlockingPool
-from distlimit_async.backends.redis.transport.blocking_request import BlockingRequest, Caller
+from distlimit_async.backends.redis.transport.blocking_request import (
+    TO_HAND_OVER,
+    BlockingRequest,
+    Caller,
+)
 from distlimit_async.backends.redis.transport.blocking_wire import BlockingWire, Exchange, Silence
 from distlimit_async.backends.redis.transport.command import Command, fail
 from distlimit_async.backends.redis.transport.failures import no_answer, translate
@@ -25,10 +29,6 @@ from distlimit_async.backends.redis.transport.pipe import LARGEST_BATCH, Owner, 
 from distlimit_async.errors import BackendUnavailable, LimiterError
 
 _LOOK_AGAIN = 0.1  # seconds, in case an interrupt has kept the leader from waking anybody
-
-
-class Reentered(Exception):
-    """The leader itself has made a call: from an observer, a finalizer or a signal handler."""
 
 
 class BlockingPipe(Pipe):
@@ -41,7 +41,7 @@ class BlockingPipe(Pipe):
         # Only the leader touches these.
         self._wire: BlockingWire | None = None
         self._exchange: Exchange | None = None
-        self._is_inherited = False
+        self._is_inherited = self._is_closed = False
 
     @property
     def is_idle(self) -> bool:
@@ -71,10 +71,15 @@ class BlockingPipe(Pipe):
         """Lead for one round trip; or sleep until there may be news, if another caller leads."""
         if not request.is_sent:
             self._waiting[request] = None
-        if self._elects(caller):
+        if (leader := self._elect(caller)) is caller:
             if request.outcome is None:
                 self._lead(only_send)
+            if self._is_closed and self.is_idle:
+                self.disconnect()
             self.step_down(caller)
+        elif leader.runner == caller.runner:
+            # The leader itself is calling, from an observer, a finalizer or a signal handler.
+            request.succeed(TO_HAND_OVER)
         elif not only_send:
             sleeper = request.sleeper = Sleeper()
             if request.outcome is None and request.pipe is self and self._leader:
@@ -90,10 +95,12 @@ class BlockingPipe(Pipe):
                     return request.sleeper.wake()
 
     def close(self) -> None:
-        """Finish the calls that have been made, and disconnect. A later call connects again."""
-        caller = Caller()
+        """Finish the calls that have been made, and disconnect."""
+        caller, self._is_closed = Caller(), True
         try:
-            while not self._elects(caller):
+            while (leader := self._elect(caller)) is not caller:
+                if leader.runner == caller.runner:
+                    return  # This has interrupted the leader, which disconnects when it is done.
                 Sleeper().sleep(_LOOK_AGAIN / 100)
             while not self.is_idle:
                 self._lead()
@@ -113,15 +120,12 @@ class BlockingPipe(Pipe):
         if self._leader is None:  # Otherwise a greenlet may be waiting on the socket.
             self.disconnect()
 
-    def _elects(self, caller: Caller) -> bool:
+    def _elect(self, caller: Caller) -> Caller:
+        """Return the leader, who is this caller unless there is one already."""
         with self._election:
-            leader = self._leader
-            if leader is None or leader.is_abandoned:
+            if self._leader is None or self._leader.is_abandoned:
                 self._leader = caller
-                return True
-        if leader.runner == caller.runner:
-            raise Reentered
-        return False
+            return self._leader
 
     def _lead(self, only_send: bool = False) -> None:
         if (exchange := self._exchange) is None and (exchange := self._begin()) is None:
@@ -155,6 +159,7 @@ class BlockingPipe(Pipe):
                 self._spent = True
                 fail(command.requests, translate(reply, self.node), may_have_run=True)
             exchange.answered, exchange.is_answering = exchange.answered + 1, False
+        self._spent |= exchange.is_cut_short
         self._exchange = None
 
     def _begin(self) -> Exchange | None:
@@ -185,7 +190,7 @@ class BlockingPipe(Pipe):
     def _connect(self) -> None:
         """If this fails, so does every request that waits."""
         try:
-            connection = run_blocking(self._router.log_in(self._pool, lambda: None))
+            connection = beside_greenlets(self._log_in)
             wire = BlockingWire(self._pool.take_socket(connection), self._settings.timeout)
         except Exception as error:
             raise_if_interrupt(error)
@@ -193,6 +198,9 @@ class BlockingPipe(Pipe):
         else:
             self._start_connection()
             self._wire = wire
+
+    def _log_in(self) -> object:
+        return run_blocking(self._router.log_in(self._pool, lambda: None))
 
     def _lose(self, exchange: Exchange, error: Exception) -> None:
         self.disconnect()

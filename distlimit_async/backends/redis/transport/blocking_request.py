@@ -8,6 +8,9 @@ from distlimit_async.backends.redis.script.codec import RedisRequest
 from distlimit_async.backends.redis.transport.command import Command
 from distlimit_async.backends.request import own_copy
 
+# These stand in for the outcome of a request that its own pipe cannot serve.
+TO_SPREAD, TO_HAND_OVER = object(), object()
+
 
 class Caller:
     """A thread or greenlet, for as long as it uses a pipe."""

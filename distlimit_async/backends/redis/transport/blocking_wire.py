@@ -132,7 +132,7 @@ class BlockingWire:
 
     def _stay_awake(self) -> None:
         """Return when the reply has come, or when it is time to sleep."""
-        if self._poll is None or gevent_hub() or not (until := self._vigil.begin()):
+        if self._poll is None or gevent_hub() is not None or not (until := self._vigil.begin()):
             return
         while not self._poll(0):
             if monotonic() >= until:
