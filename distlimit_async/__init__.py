@@ -17,6 +17,7 @@ from distlimit_async.errors import (
     BackendMisconfigured,
     BackendUnavailable,
     CostTooLarge,
+    Deadlock,
     LimiterError,
     RateLimitExceeded,
 )
@@ -53,6 +54,7 @@ __all__ = [
     "CalendarWindow",
     "Concurrency",
     "CostTooLarge",
+    "Deadlock",
     "Decision",
     "FixedWindow",
     "LeakyBucket",

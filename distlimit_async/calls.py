@@ -83,6 +83,9 @@ class Terms(NamedTuple):
     places: Sequence[Place | None] = ()  # for each limit, if it has been in a queue
     ahead: Costs = ()  # for an estimate: the cost before it in its own process
     elsewhere: int = 0  # its wait on the counts that this step cannot see, as on a cluster
+    passes_stalled: bool = (
+        False  # It needs no slot, so it leaves no room for waiters that lack one.
+    )
 
 
 NO_WAIT = Terms()

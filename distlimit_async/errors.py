@@ -55,6 +55,10 @@ class CostTooLarge(LimiterError, ValueError):
         )
 
 
+class Deadlock(LimiterError):
+    """Never: the call would wait for something that cannot happen while it waits."""
+
+
 class BackendUnavailable(LimiterError):
     """An outage: the backend cannot decide now. `on_outage` chooses what happens instead."""
 

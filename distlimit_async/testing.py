@@ -1,17 +1,20 @@
 """For testing programs that use limiters."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from weakref import WeakSet
 
-from distlimit_async._api.base import BaseLimiter, every_limiter
+from distlimit_async._api.base import BaseLimiter, every_limiter, isolations
 from distlimit_async._core.clock import ManualClock
 from distlimit_async._engine.engine import Engine
 from distlimit_async.backends.base import Backend
 from distlimit_async.backends.memory import MemoryBackend
 
 __all__ = ["ManualClock", "isolated"]
+
+_stand_in_backends: WeakSet[Backend] = WeakSet()  # which an inner `isolated` replaces in its turn
 
 
 @contextmanager
@@ -21,7 +24,7 @@ def isolated(*limiters: BaseLimiter, clock: ManualClock | None = None) -> Iterat
     Those that shared a backend still share one. On leaving, each has its own backend again.
 
     Args:
-        limiters: Left out, every limiter that exists.
+        limiters: Left out, every limiter, also those that are made meanwhile.
         clock: Left out, a new `ManualClock`.
 
     Raises:
@@ -40,16 +43,33 @@ def isolated(*limiters: BaseLimiter, clock: ManualClock | None = None) -> Iterat
     clock = ManualClock() if clock is None else clock
     if not isinstance(clock, ManualClock):
         raise TypeError(f"clock must be a ManualClock, not {clock!r}")
-    fresh: dict[Backend, Backend] = defaultdict(lambda: MemoryBackend(clock=clock))
-    engines = {limiter._engine for limiter in limiters or every_limiter}
-    stand_ins = {
-        engine: type(engine)(replace(engine.options, backend=fresh[engine.options.backend]))
-        for engine in engines
-    }
+    fresh: dict[Hashable, Backend] = defaultdict(lambda: MemoryBackend(clock=clock))  # by address
+    stand_ins: dict[Engine, Engine] = {}
+
+    def stand_in(engine: Engine) -> Engine:
+        if engine not in stand_ins:
+            backend = fresh[engine.options.backend.address]
+            _stand_in_backends.add(backend)
+            stand_ins[engine] = type(engine)(replace(engine.options, backend=backend))
+            if engine.tiers.is_parted:
+                stand_ins[engine].tiers.part_from_live_counts()
+        return stand_ins[engine]
+
+    def stand_in_for_new(engine: Engine) -> Engine:
+        backend = engine.options.backend
+        is_a_tests_own = isinstance(backend, MemoryBackend) and not backend.clock.is_real
+        is_a_tests_own &= backend in fresh.values() or backend not in _stand_in_backends
+        is_named = not limiters or backend.address in fresh
+        return stand_in(engine) if is_named and not is_a_tests_own else engine
+
+    for limiter in limiters or every_limiter:
+        stand_in(limiter._engine)
     _move(stand_ins)
+    isolations.append(stand_in_for_new)
     try:
         yield clock
     finally:
+        isolations.remove(stand_in_for_new)
         _move({stand_in: engine for engine, stand_in in stand_ins.items()})
 
 

@@ -5,8 +5,9 @@ from datetime import timedelta
 
 import pytest
 
-from distlimit_async import AsyncLimiter, RedisBackend
+from distlimit_async import AsyncLimiter, Limiter, MemoryBackend, RedisBackend
 from distlimit_async.testing import ManualClock, isolated
+from tests.blocking.test_processes import run
 from tests.support.timeline import admitted, remaining
 
 
@@ -92,3 +93,37 @@ async def test_isolation_nests(production):
         with isolated():
             assert await admitted(production, 3) == 2
         assert await admitted(production, 3) == 1
+
+
+def test_a_limiter_that_is_made_meanwhile_is_isolated_too(redis_url, server):
+    with RedisBackend(redis_url, timeout=30) as backend:
+        with isolated() as clock:
+            made, twin = (Limiter("1/hour", backend, name="test") for _ in range(2))
+            assert made.try_acquire() and not twin.try_acquire()
+            clock.advance(3600)
+            assert made.try_acquire()
+            with isolated() as inner_clock:
+                inner = Limiter("1/hour", backend, name="test")
+                assert inner.backend.clock is inner_clock and inner.try_acquire()
+            assert not inner.try_acquire()
+        assert server.cli("DBSIZE") == 0
+        assert made.backend is inner.backend is backend
+
+
+def test_one_that_a_test_gives_a_manual_clock_of_its_own_keeps_that():
+    own = MemoryBackend(clock=ManualClock())
+    with isolated():
+        assert Limiter("1/hour", own, name="test").backend is own
+
+
+def test_a_blocking_wait_that_nobody_could_end_is_an_error():
+    program = """
+        from distlimit_async.testing import isolated
+        with isolated():
+            limiter.acquire(cost=100)
+            try:
+                limiter.acquire()
+            except Deadlock as error:
+                print("ManualClock" in str(error), limiter.waiters)
+    """
+    assert run(program) == ["True", "0"]

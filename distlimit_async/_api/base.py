@@ -1,14 +1,17 @@
 """What the two limiters have in common: everything that never waits."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from types import MappingProxyType
-from typing import Any, Self, cast
+from typing import Any, NamedTuple, Self, TypeVar, cast
 
 from distlimit_async._core.policy import Amounts, Limits, Policy, StrategyFactory, checked_name
+from distlimit_async._core.updates import Update, updated
 from distlimit_async._core.weak_set import WeakSet
 from distlimit_async._engine.engine import Engine
 from distlimit_async._engine.gate import OnOutage
+from distlimit_async._engine.nesting import Form
 from distlimit_async._engine.options import Options
 from distlimit_async._engine.thresholds import WarnAt, check_names, checked_shares
 from distlimit_async._engine.tier import Tier
@@ -18,13 +21,34 @@ from distlimit_async.events import Observer, checked_observers
 from distlimit_async.strategies import SlidingWindowLog, Strategy
 from distlimit_async.units import Duration, amount, microseconds
 
-every_limiter: "WeakSet[BaseLimiter]" = WeakSet()  # for testing.isolated
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+every_limiter: "WeakSet[BaseLimiter]" = WeakSet()
+isolations: list[Callable[[Engine], Engine]] = []  # Each may give a new engine's stand-in.
+
+
+class _Plan(NamedTuple):
+    """What a limiter from `with_amounts` is made of, so that it can follow an `update`."""
+
+    parent: "BaseLimiter"
+    amounts: Mapping[str, float]
+    updates: Mapping[str, Strategy | None] = {}  # the limits that its own `update` has replaced
+
+    def policy(self, parents: Policy, factory: StrategyFactory) -> Policy:
+        amounts = self.amounts
+        if len(parents.limits) == len(amounts) == 1 and not parents.named:
+            amounts = dict(zip(parents.strategies, amounts.values(), strict=True))
+        known = parents.strategies
+        policy = parents.with_amounts({name: n for name, n in amounts.items() if name in known})
+        updates = {name: each for name, each in self.updates.items() if each or name in known}
+        return updated(policy, updates, factory)
 
 
 class BaseLimiter:
     """A limiter's options and limits. `AsyncLimiter` describes the arguments."""
 
     _engine_type = Engine
+    _plan: _Plan | None = None
 
     def __init__(
         self,
@@ -67,9 +91,9 @@ class BaseLimiter:
             observers=checked_observers(observers),
             warn_at=checked_shares(warn_at),
         )
-        engine = self._engine_type(options)
-        self._set_up(engine, engine.tiers.new(limits))
-        check_names(options.warn_at, self._policy.strategies)
+        policy = Policy(options.name, limits, strategy)
+        check_names(options.warn_at, policy.strategies)
+        self._start(self._engine_type(options), policy)
 
     @property
     def name(self) -> str:
@@ -106,7 +130,7 @@ class BaseLimiter:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._set_up(self._engine, self._engine.tiers.for_policy(state["_tier"]))
+        self._start(self._engine, state["_tier"])
 
     def with_limits(self, limits: Limits) -> Self:
         """A limiter with other limits and the same name, backend and options: a tier.
@@ -123,7 +147,8 @@ class BaseLimiter:
     def with_amounts(self, amounts: Amounts) -> Self:
         """A tier that changes only these amounts, and so shares every count: a plan.
 
-        It is cheap enough to call for each request. A `burst` keeps its ratio to the limit.
+        It is cheap enough to call for each request. A `burst` keeps its ratio to the limit. When
+        this limiter is updated the plan follows, except in the amounts that it names.
 
         Args:
             amounts: By limit name, or a bare number where there is one limit. `math.inf` is
@@ -135,21 +160,49 @@ class BaseLimiter:
         Example:
             pro = free.with_amounts({"quota": 50_000})
         """
-        return self._with_tier(self._engine.tiers.with_amounts(self._tier, amounts))
+        limiter = self._with_tier(self._engine.tiers.with_amounts(self._tier, amounts))
+        limiter._plan = _Plan(self, limiter._tier.amounts)
+        return limiter
 
-    def update(self, limits: Limits) -> None:
-        """Change this limiter's limits while it runs. Its waiters are judged again.
+    def update(self, limits: Update) -> None:
+        """Change limits while the limiter runs. Its plans follow, and waiters are judged again.
 
-        A new rate counts from each key's last write, not from now.
+        The limits that it does not name stay. A rate string keeps the algorithm of the limit that
+        it replaces, and a new rate counts from each key's last write, not from now.
 
         Args:
-            limits: As for the constructor.
+            limits: A mapping by name, in which None removes a limit. Or limits with no names,
+                which replace those of their periods; or all, if none has a name and there are
+                at least as many.
 
         Raises:
-            TypeError, ValueError: A limit is not valid. The old limits then stay.
+            TypeError, ValueError: A limit is not valid, or it is not clear which it replaces. The
+                old limits then stay.
+
+        Example:
+            limiter.update({"burst": "5/second"})
         """
-        self._tier = self._engine.tiers.new(limits)
-        self._engine.scheduler.limits_changed()
+        engine, old = self._engine, self._policy.strategies
+        policies = {self: updated(self._policy, limits, engine.options.strategy)}
+        plans = [each for each in every_limiter if each._plan and each._engine is engine]
+        while due := [
+            p for p in plans if p._plan and p._plan.parent in policies and p not in policies
+        ]:
+            for each in due:
+                assert each._plan is not None
+                policies[each] = each._plan.policy(
+                    policies[each._plan.parent], engine.options.strategy
+                )
+        tiers = {policy: engine.tiers.for_policy(policy) for policy in set(policies.values())}
+        if self._plan:
+            new = policies[self].strategies
+            updates = {
+                name: new.get(name) for name in old | new if new.get(name) is not old.get(name)
+            }
+            self._plan = self._plan._replace(updates={**self._plan.updates, **updates})
+        for limiter, policy in policies.items():
+            limiter._tier = tiers[policy]
+        engine.scheduler.limits_changed()
 
     @property
     def _policy(self) -> Policy:
@@ -160,6 +213,31 @@ class BaseLimiter:
         limiter._set_up(self._engine, tier)
         return limiter
 
+    def _for_a(self, form: Form, acquire: Function) -> Function:
+        """`acquire`, as a throttle calls it."""
+        if not self._tier.policy.slot_limits:
+            return acquire
+        return cast(Function, partial(self._engine.asking_for, form, acquire))
+
+    def _start(self, engine: Engine, policy: Policy) -> None:
+        """Set up a limiter that may be its engine's first."""
+        _part_shadows(engine)
+        for stand_in in isolations:
+            engine = stand_in(engine)
+        _part_shadows(engine)
+        self._set_up(engine, engine.tiers.for_policy(policy))
+
     def _set_up(self, engine: Engine, tier: Tier) -> None:
         self._engine, self._tier = engine, tier
         every_limiter.add(self)
+
+
+def _part_shadows(engine: Engine) -> None:
+    """A shadow that has a live twin counts apart, or each call would be charged twice."""
+    twins = engine.twins()
+    for shadow in [engine] * bool(twins) if engine.options.shadow else twins:
+        if not shadow.tiers.is_parted:
+            shadow.tiers.part_from_live_counts()
+            for limiter in every_limiter:
+                if limiter._engine is shadow:
+                    limiter._tier = shadow.tiers.for_policy(limiter._policy)

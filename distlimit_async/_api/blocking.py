@@ -9,6 +9,7 @@ from distlimit_async._api.limiter import AsyncLimiter
 from distlimit_async._api.throttle import BlockingThrottle, P, R
 from distlimit_async._core.stepping import blocking, run_blocking
 from distlimit_async._engine.blocking import BlockingEngine, BlockingPermit
+from distlimit_async._engine.nesting import Form
 from distlimit_async.calls import Cost, Key
 from distlimit_async.decision import Decision
 from distlimit_async.units import Duration
@@ -79,6 +80,7 @@ class Limiter(BaseLimiter, BlockingContext):
         Raises:
             RateLimitExceeded: It cannot fit within `max_wait`, or `max_waiters` are waiting.
             CostTooLarge: The cost is more than a limit holds.
+            Deadlock: What it would wait for cannot happen while it waits.
             BackendUnavailable: There is an outage, and `on_outage` is "raise" or "deny".
         """
         waiting = AsyncLimiter.acquire(
@@ -111,9 +113,10 @@ class Limiter(BaseLimiter, BlockingContext):
         tenant: str | Callable[..., str | None] | None = None,
         weight: float | Callable[..., float] = 1,
     ) -> BlockingThrottle:
-        """`acquire` as a context manager, or as a decorator of plain functions.
+        """`acquire` as a context manager, or as a decorator of plain functions and generators.
 
-        Leaving releases any slots, and never refunds a rate.
+        Leaving releases any slots, and never refunds a rate. One inside another, in the same
+        thread, uses the slots that it is in.
 
         Args:
             key, cost, max_wait, priority, tenant, weight: As for `acquire`. In a decorator, each
@@ -130,7 +133,7 @@ class Limiter(BaseLimiter, BlockingContext):
         return BlockingThrottle(self, key, cost, max_wait, priority, tenant, weight)
 
     def _acquire_on_entry(self) -> BlockingPermit:
-        return self.acquire()
+        return self._for_a(Form.BODY, self.acquire)()
 
     def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
         return self.throttle()(function)

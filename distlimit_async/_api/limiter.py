@@ -1,16 +1,16 @@
 """The limiter's verbs. `Limiter` runs these too, so they use only what `BaseLimiter` has."""
 
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
-from typing import Any
+from collections.abc import Awaitable, Callable, Mapping
 
 from distlimit_async._api.adaptive import AdaptiveCost
 from distlimit_async._api.base import BaseLimiter
 from distlimit_async._api.context import AsyncContext
-from distlimit_async._api.throttle import P, R, Throttle
+from distlimit_async._api.throttle import Async, P, Throttle
 from distlimit_async._core.changes import Charge, Read, Refund, Reset
 from distlimit_async._core.ticket import read as read_ticket
 from distlimit_async._core.usage import Usage, usage_from
 from distlimit_async._engine import tickets
+from distlimit_async._engine.nesting import Form
 from distlimit_async._engine.permit import Permit
 from distlimit_async._engine.terms import without_waiting
 from distlimit_async.calls import Cost, Key
@@ -109,6 +109,7 @@ class AsyncLimiter(BaseLimiter, AsyncContext):
             RateLimitExceeded: It cannot fit within `max_wait`, which is raised as soon as that is
                 clear; or `max_waiters` are waiting. Nothing was charged.
             CostTooLarge: The cost is more than a limit holds.
+            Deadlock: The slots that it would wait for are held by its own caller.
             BackendUnavailable: There is an outage, and `on_outage` is "raise" or "deny".
 
         Example:
@@ -117,7 +118,8 @@ class AsyncLimiter(BaseLimiter, AsyncContext):
         """
         engine, tier = self._engine, self._tier
         terms = engine.terms.read(tier.policy, key, max_wait, priority, tenant, weight)
-        return await engine.acquire(self, tier, tier.policy.call(key, cost, terms, tenant), cost)
+        acquire = engine.acquire_slots if tier.policy.slot_limits else engine.acquire
+        return await acquire(self, tier, tier.policy.call(key, cost, terms, tenant), cost)
 
     async def peek(self, key: Key = "", *, cost: Cost = 1, priority: int = 0) -> Decision:
         """Say what `try_acquire` would. Nothing is charged, so `remaining` is what is there.
@@ -148,8 +150,10 @@ class AsyncLimiter(BaseLimiter, AsyncContext):
     ) -> Throttle:
         """`acquire` as an async context manager, or as a decorator.
 
-        Leaving releases any slots, and never refunds a rate. In a decorator, each argument but
-        `max_wait` may be a function of the call's arguments.
+        Leaving releases any slots, and never refunds a rate. One inside another, in the same task,
+        uses the slots that it is in. In a decorator, each argument but `max_wait` may be a function
+        of the call's arguments. An async generator is charged at its first item, and holds its
+        slots until it ends or is closed.
 
         Args:
             key: Whose quota to use, such as a user id; or a key for each named limit.
@@ -173,11 +177,9 @@ class AsyncLimiter(BaseLimiter, AsyncContext):
         return Throttle(self, key, cost, max_wait, priority, tenant, weight)
 
     def _acquire_on_entry(self) -> Awaitable[Permit]:
-        return self.acquire()
+        return self._for_a(Form.BODY, self.acquire)()
 
-    def __call__(
-        self, function: Callable[P, Coroutine[Any, Any, R]]
-    ) -> Callable[P, Coroutine[Any, Any, R]]:
+    def __call__(self, function: Callable[P, Async]) -> Callable[P, Async]:
         return self.throttle()(function)
 
     async def charge(self, key: Key = "", *, cost: Cost) -> None:

@@ -2,13 +2,15 @@
 
 import functools
 import inspect
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterable, Awaitable, Callable, Generator, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Generic, NoReturn, ParamSpec, Protocol, TypeVar, cast
 
 from distlimit_async._api.adaptive import AdaptiveCost, HasLimits
 from distlimit_async._api.context import AsyncContext, BlockingContext
+from distlimit_async._api.generators import held, held_async
 from distlimit_async._engine.blocking import BlockingPermit
+from distlimit_async._engine.nesting import Form
 from distlimit_async._engine.permit import Permit, holds_slots
 from distlimit_async._engine.terms import check_terms
 from distlimit_async.calls import Cost, Key
@@ -16,6 +18,8 @@ from distlimit_async.units import Duration
 
 P = ParamSpec("P")
 R = TypeVar("R")
+Function = TypeVar("Function", bound=Callable[..., Any])
+Async = TypeVar("Async", bound=Awaitable[Any] | AsyncIterable[Any])  # what an `async def` returns
 Acquired = TypeVar("Acquired", covariant=True)  # a permit for blocking code, else its awaitable
 
 
@@ -30,6 +34,8 @@ class Acquirer(HasLimits, Protocol[Acquired]):
         tenant: str | None,
         weight: float,
     ) -> Acquired: ...
+
+    def _for_a(self, form: Form, acquire: Function) -> Function: ...
 
 
 class _Throttle(Generic[Acquired]):
@@ -63,13 +69,15 @@ class _Throttle(Generic[Acquired]):
     def _acquire_on_entry(self) -> Acquired:
         return self._acquire(_refuse_function, endpoint="")
 
-    def _acquire(self, value_of: Callable[[Callable[..., Any]], Any], endpoint: str) -> Acquired:
+    def _acquire(
+        self, value_of: Callable[[Callable[..., Any]], Any], endpoint: str, form: Form = Form.BODY
+    ) -> Acquired:
         """`value_of` is given each argument that is a function."""
         key, cost, priority = self._key, self._cost, self._priority
         tenant, weight = self._tenant, self._weight
         if isinstance(cost, AdaptiveCost):
             cost = cost.cost(cost.endpoint or endpoint, self._limiter)
-        return self._limiter.acquire(
+        return self._limiter._for_a(form, self._limiter.acquire)(
             value_of(key) if callable(key) else key,
             cost=value_of(cost) if callable(cost) else cost,
             max_wait=self._max_wait,
@@ -78,6 +86,12 @@ class _Throttle(Generic[Acquired]):
             weight=value_of(weight) if callable(weight) else weight,
         )
 
+    def _for_generator(self, endpoint: str, args: Any, kwargs: Any) -> Acquired:
+        return self._acquire(lambda given: given(*args, **kwargs), endpoint, Form.GENERATOR)
+
+    def _timing(self, endpoint: str) -> AbstractContextManager[None]:
+        return nullcontext() if self._adaptive is None else _timing(self._adaptive, endpoint)
+
 
 class Throttle(_Throttle[Awaitable[Permit]], AsyncContext):
     """A call to `acquire`, made on entering a `with` statement or a decorated function.
@@ -85,19 +99,21 @@ class Throttle(_Throttle[Awaitable[Permit]], AsyncContext):
     One can be reused, and shared between tasks. Leaving releases slots, and never refunds a rate.
     """
 
-    def __call__(
-        self, function: Callable[P, Coroutine[Any, Any, R]]
-    ) -> Callable[P, Coroutine[Any, Any, R]]:
-        _refuse_generator(function, "async with")
-        if not inspect.iscoroutinefunction(cast(object, function)):
+    def __call__(self, function: Callable[P, Async]) -> Callable[P, Async]:
+        return cast("Callable[P, Async]", functools.wraps(function)(self._around(function)))
+
+    def _around(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        endpoint = _endpoint_of(function)
+        if inspect.isasyncgenfunction(function):
+            acquire = functools.partial(self._for_generator, endpoint)
+            return held_async(acquire, function, lambda: self._timing(endpoint))
+        if not inspect.iscoroutinefunction(function):
             raise TypeError(
                 f"only an `async def` function can be throttled by an AsyncLimiter, not "
-                f"{function!r}; for a plain function, use a Limiter"
+                f"{function!r}; for a plain function or generator, use a Limiter"
             )
-        endpoint = _endpoint_of(function)
 
-        @functools.wraps(function)
-        async def throttled(*args: P.args, **kwargs: P.kwargs) -> R:
+        async def throttled(*args: Any, **kwargs: Any) -> Any:
             permit = await self._acquire(lambda given: given(*args, **kwargs), endpoint)
             try:
                 if self._adaptive is None:
@@ -120,14 +136,23 @@ class BlockingThrottle(_Throttle[BlockingPermit], BlockingContext):
                 f"only a function can be throttled, not {function!r}; "
                 "as a decorator, write @limiter.throttle() with its parentheses"
             )
-        for body in function, type(function).__call__:
-            _refuse_generator(body, "with")
-            if inspect.iscoroutinefunction(body):
+        bodies = function, type(function).__call__
+        for body in bodies:
+            if inspect.iscoroutinefunction(body) or inspect.isasyncgenfunction(body):
                 raise TypeError(
                     f"a Limiter would block the event loop of the `async def` {function!r}; "
                     "use an AsyncLimiter"
                 )
         endpoint = _endpoint_of(function)
+
+        @functools.wraps(function)
+        def generator(*args: P.args, **kwargs: P.kwargs) -> Generator[Any, Any, Any]:
+            inner: Any = function(*args, **kwargs)
+            permit = self._for_generator(endpoint, args, kwargs)
+            return (yield from held(permit, inner, self._timing(endpoint)))
+
+        if any(map(inspect.isgeneratorfunction, bodies)):
+            return cast("Callable[P, R]", generator)
 
         @functools.wraps(function)
         def throttled(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -164,11 +189,3 @@ def _refuse_function(function: object) -> NoReturn:
         "key and cost may be functions only when throttle decorates one, and so may priority, "
         f"tenant and weight; a `with` statement has no arguments for {function!r}"
     )
-
-
-def _refuse_generator(function: object, statement: str) -> None:
-    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-        raise TypeError(
-            f"{function!r} is a generator, which unlike a plain `def` or `async def` runs only "
-            f"after a decorator has returned; write `{statement} limiter.throttle():` in its body"
-        )

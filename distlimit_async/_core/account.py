@@ -14,6 +14,7 @@ account.lua is the twin of this module, for the accounts that Redis keeps for ti
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from distlimit_async._core.changes import Charge, GiveBack, TopUp
 from distlimit_async.calls import Receipt, StoredKey
@@ -29,7 +30,7 @@ class Debit:
     """One of a call's charges."""
 
     held: int  # how much of it has not been given back
-    receipt: Receipt | None  # None while it is on its way, and for ever if its reply was lost
+    receipt: Receipt | None  # None if it cannot be given back: it is on its way, lost or lapsed
 
 
 @dataclass(slots=True)
@@ -65,9 +66,11 @@ class Account:
             steps.append(self._raise_by(left))
         return steps
 
-    def commit(self, step: Step, receipt: Receipt) -> None:
-        """The store has made a step that charges."""
-        change, debit = step.change, step.debit
+    def commit(self, step: Step, result: Any) -> None:
+        """The store has made a step, and given its receipt or how much it has freed."""
+        change, debit, receipt = step.change, step.debit, result
+        if isinstance(change, GiveBack):
+            return self._keep_paid(debit, change.cost - result)
         debit.receipt = receipt
         if isinstance(change, TopUp):
             last = self.debits[-2]
@@ -96,6 +99,15 @@ class Account:
             else:
                 kept.append(debit)
         self.debits = kept
+
+    def _keep_paid(self, debit: Debit, cost: int) -> None:
+        """What had lapsed could not be given back, so a higher total must not pay it again."""
+        if cost > 0:
+            after = next(n for n, each in enumerate(self.debits, 1) if each is debit)
+            if after < len(self.debits) and self.debits[after].receipt is None:
+                self.debits[after].held += cost
+            else:
+                self.debits.insert(after, Debit(cost, None))
 
     def _raise_by(self, cost: int) -> Step:
         change: Charge | TopUp = Charge(self._index, self._key, cost)

@@ -59,8 +59,8 @@ class Refund(Change[None]):
 
 
 @dataclass(slots=True)
-class GiveBack(Change[None]):
-    """Give back part of one charge, as far as that charge still counts."""
+class GiveBack(Change[int]):
+    """Give back part of one charge, as far as it still counts. The result is how far that was."""
 
     cost: int
     receipt: Receipt

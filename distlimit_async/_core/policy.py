@@ -41,27 +41,31 @@ def checked_name(what: str, name: object) -> str:
     return name
 
 
-def _strategies(spec: object, factory: StrategyFactory) -> list[Strategy]:
+def strategies_in(spec: object, factory: StrategyFactory) -> list[Strategy]:
     if isinstance(spec, Strategy):
         return [spec]
     if not isinstance(spec, str):
         raise TypeError(f"a limit must be a strategy or a rate like '100/minute', not {spec!r}")
-    made = [factory(limit, period) for limit, period in parse_rates(spec)]
+    rates = parse_rates(spec)
+    made = [factory(limit or 1, period) for limit, period in rates]
     if not all(isinstance(strategy, Strategy) for strategy in made):
         raise TypeError(f"strategy must return a strategy, but {factory!r} returned {made[0]!r}")
-    return made
+    return [
+        each if limit else with_amount(each, 0)
+        for each, (limit, _) in zip(made, rates, strict=True)
+    ]
 
 
 def _by_name(limits: Limits, factory: StrategyFactory) -> dict[str, Strategy]:
     found: dict[str, Strategy] = {}
     if isinstance(limits, Mapping):
         for name, spec in limits.items():
-            found[checked_name("a limit's name", name)], *more = _strategies(spec, factory)
+            found[checked_name("a limit's name", name)], *more = strategies_in(spec, factory)
             if more:
                 raise ValueError(f"limit {name!r} must be one rate, not {spec!r}")
         return found
     for item in limits if isinstance(limits, list | tuple) else [limits]:
-        for strategy in _strategies(item, factory):
+        for strategy in strategies_in(item, factory):
             if (name := strategy.default_name) in found:
                 raise ValueError(
                     f"{found[name]!r} and {strategy!r} would both be named {name!r}; "
@@ -127,7 +131,7 @@ class Policy:
             amounts = dict.fromkeys(strategies, amounts)
         for name, value in amounts.items():
             if name not in strategies:
-                raise self._unknown(name, "mapping of amounts")
+                raise self.unknown(name, "mapping of amounts")
             strategies[name] = with_amount(strategies[name], _checked_amount(name, value))
         limits = strategies if self.named else list(strategies.values())
         return Policy(self.limits[0].namespace, limits, Strategy)
@@ -190,7 +194,7 @@ class Policy:
         keys = {}
         for name, text in key.items():
             if (index := self._index_of.get(name)) is None:
-                raise self._unknown(name, "key")
+                raise self.unknown(name, "key")
             if not isinstance(text, str):
                 raise TypeError(f"the key for {name!r} must be a str, not {text!r}")
             keys[index] = stored_key(text)
@@ -202,7 +206,7 @@ class Policy:
             costs = {}
             for name, amount in cost.items():
                 if (index := self._index_of.get(name)) is None:
-                    raise self._unknown(name, "cost")
+                    raise self.unknown(name, "cost")
                 is_plain = type(amount) is int and 0 <= amount <= MAX_AMOUNT
                 costs[index] = amount if is_plain else whole(f"the cost for {name!r}", amount, 0)
             return costs
@@ -256,6 +260,6 @@ class Policy:
         scopes = [True] * isinstance(key, str) + [False] * self.named
         return [Unblock(index, text, whole_key) for whole_key in scopes for index, text in keys]
 
-    def _unknown(self, name: object, where: str) -> ValueError:
+    def unknown(self, name: object, where: str) -> ValueError:
         known = ", ".join(map(repr, self.strategies))
         return ValueError(f"the {where} names {name!r}, but the limits are {known}")

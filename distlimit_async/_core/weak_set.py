@@ -14,5 +14,8 @@ class WeakSet(Generic[T]):
     def add(self, member: T) -> None:
         self._members.add(weakref.ref(member, self._members.discard))
 
+    def discard(self, member: T) -> None:
+        self._members.discard(weakref.ref(member))
+
     def __iter__(self) -> Iterator[T]:
         return (member for ref in self._members.copy() if (member := ref()) is not None)

@@ -3,11 +3,13 @@
 It awaits only counts and a wake-up. So waiters and observers stay on the caller's thread.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from distlimit_async._core.stepping import run_blocking
 from distlimit_async._core.threads import lock_for_io
 from distlimit_async._engine.engine import Engine
+from distlimit_async._engine.nesting import Form, asking_for
 from distlimit_async._engine.permit import Permit
 from distlimit_async._engine.slots import Slots
 from distlimit_async._engine.tier import Tier
@@ -64,6 +66,15 @@ class BlockingPermit(Permit):
 
 class BlockingEngine(Engine):
     permit_type, wakeup_type = BlockingPermit, ThreadWakeup
+
+    @staticmethod
+    def asking_for(form: Form, acquire: Callable[..., Any], *args: Any, **terms: Any) -> Any:
+        try:
+            asking_for.set(form)
+            return acquire(*args, **terms)
+        except BaseException:
+            asking_for.set(Form.PERMIT)
+            raise
 
     @staticmethod
     def prepare(backend: Backend, limits: Sequence[Limit]) -> Counts:

@@ -1,11 +1,13 @@
 """The path of a call that asks to go ahead: from its record to the backend, and back."""
 
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from time import perf_counter
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
+from distlimit_async._core.weak_set import WeakSet
 from distlimit_async._engine.gate import OutageMode
+from distlimit_async._engine.nesting import Form, Holding, Nest, asking_for
 from distlimit_async._engine.options import Options
 from distlimit_async._engine.permit import Permit
 from distlimit_async._engine.reporter import publish
@@ -25,6 +27,9 @@ from distlimit_async.errors import RateLimitExceeded
 from distlimit_async.events import OutageEnded, OutageStarted, Queued, Waited
 from distlimit_async.units import SECOND
 
+_live: "WeakSet[Engine]" = WeakSet()
+_shadows: "WeakSet[Engine]" = WeakSet()
+
 
 class Engine:
     """What all the tiers of a limiter share: its options, its `on_outage` and its waiters."""
@@ -39,6 +44,15 @@ class Engine:
         self.terms = TermsReader(self.scheduler, options)
         self.tiers = Tiers(options, self._on_outage, partial(self.prepare, options.backend))
         options.backend.listeners.add(self)
+        (_shadows if options.shadow else _live).add(self)
+
+    def twins(self) -> "list[Engine]":
+        """The live engines of a shadow's name and store, or the shadows of a live one's."""
+        name, address = self.options.name, self.options.backend.address
+        others = _live if self.options.shadow else _shadows
+        return [
+            e for e in others if e.options.name == name and e.options.backend.address == address
+        ]
 
     def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self.options,)
@@ -65,7 +79,29 @@ class Engine:
             tier.reporter.decided(call, answer, decision, perf_counter() - call.began)
         return decision
 
-    async def acquire(self, limiter: HasTier, tier: Tier, call: Call, cost: Cost) -> Permit:
+    async def acquire_slots(self, limiter: HasTier, tier: Tier, call: Call, cost: Cost) -> Permit:
+        """`acquire` where there are slots, some of which the caller may be inside already."""
+        nest = Nest(tier, call, cost)
+        try:
+            nest.enter()
+            return await self.acquire(limiter, tier, nest.call, nest.cost, nest)
+        except BaseException:
+            nest.abandon()
+            raise
+
+    @staticmethod
+    async def asking_for(form: Form, acquire: Callable[..., Any], *args: Any, **terms: Any) -> Any:
+        """Call a limiter's `acquire`, which a subclass may override, on behalf of a throttle."""
+        try:
+            asking_for.set(form)
+            return await acquire(*args, **terms)
+        except BaseException:
+            asking_for.set(Form.PERMIT)
+            raise
+
+    async def acquire(
+        self, limiter: HasTier, tier: Tier, call: Call, cost: Cost, nest: Nest | None = None
+    ) -> Permit:
         """Ask, wait if need be, and make the permit. `cost` is the user's, in case of `update`."""
         arrival, scheduler = next(arrivals), self.scheduler
         if scheduler.waiters:
@@ -92,16 +128,20 @@ class Engine:
                 denial = decision_from(answer)
                 tier.reporter.decided(call, answer, denial, seconds)
                 raise RateLimitExceeded(denial)
-            if tier.policy.slot_limits:
-                slots = Slots(tier, call, answer, asked_at)
+            if tier.policy.slot_limits or nest:  # `update` may have changed them meanwhile.
+                slots = Slots(
+                    tier, call, answer, asked_at, nest.holding if nest else Holding(Form.PERMIT)
+                )
                 slots.hold()
             permit = self.permit_type(tier, call, answer, waited, slots)
+            if nest and slots:
+                nest.admitted(permit, slots.indexes)
             if tier.reporter.observers:
                 tier.reporter.decided(call, answer, permit, seconds)
             return permit
         except Forked:
             terms = call.terms._replace(owner=scheduler.owner)
-            return await self.acquire(limiter, tier, call.with_terms(terms), cost)
+            return await self.acquire(limiter, tier, call.with_terms(terms), cost, nest)
         except BaseException:  # Whatever the call has got is taken back: its charge, or its claim.
             if slots is not None:
                 slots.forget()

@@ -16,7 +16,7 @@ class Permit(Decision):
     Unlike a `Decision`, it equals only itself.
     """
 
-    __slots__ = ("_call", "_settlement", "_slots", "_tier", "_waited")
+    __slots__ = ("__weakref__", "_call", "_settlement", "_slots", "_tier", "_waited")
 
     __eq__ = object.__eq__
     __hash__ = object.__hash__

@@ -5,13 +5,14 @@ from asyncio import CancelledError, Future
 from collections.abc import Mapping
 from functools import partial
 from operator import attrgetter
+from typing import Any
 
 from distlimit_async._core.account import Account, Debit, Step, as_numbers
 from distlimit_async._core.changes import GiveBack
 from distlimit_async._engine.tier import Tier
 from distlimit_async.backends.background import started
 from distlimit_async.backends.memory.backend import MemoryCounts
-from distlimit_async.calls import Answer, Call, Receipt
+from distlimit_async.calls import Answer, Call
 from distlimit_async.errors import BackendUnavailable, has_not_run
 
 Outcome = Future[BaseException | None]  # of the request that has a caller's totals
@@ -58,12 +59,12 @@ class Settlement:
                 self._send(steps)
             error = await outcome
         else:  # No cancellation can lose a receipt, so the caller awaits the reply itself.
-            self.in_flight, receipts = True, []
+            self.in_flight, results = True, []
             try:
-                receipts = await counts.adjust([*map(_change_of, steps)]) if steps else []
+                results = await counts.adjust([*map(_change_of, steps)]) if steps else []
             except BaseException as failure:
                 error = failure
-            self._enter(steps, receipts, None if isinstance(error, CancelledError) else error)
+            self._enter(steps, results, None if isinstance(error, CancelledError) else error)
         if isinstance(error, BackendUnavailable):
             _log.warning("could not settle a call to %r: %s", self._tier.reporter.name, error)
         elif error is not None:
@@ -87,7 +88,7 @@ class Settlement:
         reply.add_done_callback(partial(self._answered, steps, callers))
 
     def _answered(
-        self, steps: list[Step], callers: list[Outcome], reply: Future[list[Receipt | None]]
+        self, steps: list[Step], callers: list[Outcome], reply: Future[list[Any]]
     ) -> None:
         error = CancelledError() if reply.cancelled() else reply.exception()  # as its loop ends
         _tell(callers, error)
@@ -104,9 +105,7 @@ class Settlement:
             steps += account.begin(total)
         return steps
 
-    def _enter(
-        self, steps: list[Step], receipts: list[Receipt | None], error: BaseException | None
-    ) -> None:
+    def _enter(self, steps: list[Step], results: list[Any], error: BaseException | None) -> None:
         """Enter the outcome of a request in the accounts, and send any totals that came since."""
         self.in_flight = False
         if error is not None and has_not_run(error):
@@ -114,11 +113,11 @@ class Settlement:
                 self._shared[step.change.index].roll_back(step)
         elif error is not None:
             self.in_doubt = True
-        for step, receipt in zip(steps, receipts, strict=True) if any(receipts) else ():
-            if receipt is not None:
-                index, key, cost = step.change.index, step.change.key, step.change.cost
-                self._shared[index].commit(step, receipt)
-                self._tier.reporter.charged(index, key, cost, receipt)
+        for step, result in zip(steps, results, strict=False):
+            change = step.change
+            self._shared[change.index].commit(step, result)
+            if _brings_receipt(step):
+                self._tier.reporter.charged(change.index, change.key, change.cost, result)
         if fallback := self._tier.gate.fallback:
             self._settle_locally(fallback)
         if self._callers:
@@ -128,9 +127,7 @@ class Settlement:
         for index, total in self._totals.items():
             account = self._account(self._local, index)
             for step in account.begin(max(total - self._account(self._shared, index).held, 0)):
-                (receipt,) = fallback.adjust_now([step.change])
-                if receipt is not None:
-                    account.commit(step, receipt)
+                account.commit(step, *fallback.adjust_now([step.change]))
             account.compact()
 
     def _account(self, accounts: dict[int, Account], index: int) -> Account:

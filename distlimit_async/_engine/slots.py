@@ -6,10 +6,11 @@ import os
 import warnings
 from collections.abc import Callable, Iterable
 from functools import partial
-from weakref import finalize
+from weakref import finalize, ref
 
 from distlimit_async._core.changes import GiveBack
 from distlimit_async._core.stepping import run_blocking
+from distlimit_async._engine.nesting import Holding
 from distlimit_async._engine.reporter import Reporter
 from distlimit_async._engine.tier import Tier
 from distlimit_async.backends.leases import Lease, LeaseState
@@ -25,7 +26,11 @@ class Slots:
 
     _disarm: Callable[[], object] = staticmethod(lambda: None)
 
-    def __init__(self, tier: Tier, call: Call, answer: Answer, asked_at: int) -> None:
+    def __init__(
+        self, tier: Tier, call: Call, answer: Answer, asked_at: int, holding: Holding
+    ) -> None:
+        self.holding = holding
+        self._borrowed = [slots for each in holding.lenders if (slots := each.slots())]
         self._leases: list[Lease] = []
         self._held = 0  # how many of them the renewer has been given
         self._pid = os.getpid()  # A forked child does not hold its parent's slots.
@@ -49,7 +54,13 @@ class Slots:
                 )
                 self._leases.append(lease)
 
+    @property
+    def indexes(self) -> list[int]:
+        """Those of the limits under which it has slots of its own."""
+        return [lease.index for lease in self._leases]
+
     def hold(self) -> None:
+        self.holding.slots = ref(self)
         # Unlike `__del__`, this runs no Python after a release, where an interrupt would be lost.
         if_dropped = finalize(self, _dropped, self._leases, self._name, self._pid)
         if_dropped.atexit, self._disarm = False, if_dropped.detach
@@ -64,20 +75,29 @@ class Slots:
             self._renewer.begin_release(lease)
             self._report(SlotsReleased, lease)
         self._leases.clear()
-        self._disarm()
+        self.start_release()
 
     @property
     def lost(self) -> bool:
         if self._pid != os.getpid():
-            return bool(self._leases)
-        return any([self._renewer.is_lost(lease) for lease in self._leases])  # noqa: C419
+            return bool(self._leases or self.holding.lenders)
+        lost = [self._renewer.is_lost(lease) for lease in self._leases]
+        return any(lost) or any(slots.lost for slots in self._borrowed)
 
     async def release(self) -> None:
         if sent := self.start_release():
             await asyncio.wait([sent])  # which, if it is cancelled, leaves the release to finish
 
-    def start_release(self) -> asyncio.Future[list[None]] | None:
+    def start_release(self) -> asyncio.Future[list[int]] | None:
         """Release without awaiting, as a callback must. Return the reply if it is yet to come."""
+        holding = self.holding
+        holding.is_over = True
+        if any(holding.borrowers):
+            holding.when_free = self.start_release
+            if any(holding.borrowers):  # Another thread may have ended the last of them meanwhile.
+                return None
+        holding.when_free = None
+        holding.give_back()
         changes: dict[Lease, GiveBack] = {}
         for lease in self._leases if self._pid == os.getpid() else ():
             was_held, change = self._renewer.begin_release(lease)
@@ -99,7 +119,7 @@ class Slots:
             self._release_failed(changes, error)
         return None
 
-    def _release_answered(self, leases: Iterable[Lease], reply: asyncio.Future[list[None]]) -> None:
+    def _release_answered(self, leases: Iterable[Lease], reply: asyncio.Future[list[int]]) -> None:
         if not reply.cancelled() and (error := reply.exception()):
             self._release_failed(leases, error)
 

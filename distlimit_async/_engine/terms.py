@@ -14,13 +14,13 @@ from distlimit_async.units import Duration, microseconds, whole
 # The defaults are these very objects, which spares them the checks. `False` and `True` are not.
 _USUAL_PRIORITY, _USUAL_WEIGHT = 0, 1
 
-_MOST_URGENT = 100
+MOST_URGENT = 100
 # Beyond these a share is as good as all or nothing, and tags would lose their precision.
 _LIGHTEST, _HEAVIEST = 1e-9, 1e12
 
 
 def checked_priority(priority: object) -> int:
-    return whole("priority", priority, -_MOST_URGENT, _MOST_URGENT)
+    return whole("priority", priority, -MOST_URGENT, MOST_URGENT)
 
 
 def checked_tenant(tenant: object) -> str | None:
@@ -55,7 +55,7 @@ def without_waiting(priority: object) -> Terms:
     return NO_WAIT if priority is _USUAL_PRIORITY else _at_priority(checked_priority(priority))
 
 
-@lru_cache(maxsize=2 * _MOST_URGENT + 1)
+@lru_cache(maxsize=2 * MOST_URGENT + 1)
 def _at_priority(priority: int) -> Terms:
     return Terms(priority) if priority else NO_WAIT
 
@@ -85,7 +85,8 @@ class TermsReader:
         if self._is_shared:  # The store has to tell this process's waiters from its parent's.
             notice_fork()
         span = self._max_wait if max_wait is None else microseconds("max_wait", max_wait)
-        # Slots are never booked. With a mapping, a booking could shut a count that others share.
+        # A first attempt cannot know if slots are to spare. With a mapping, a booking
+        # could shut a count that others share.
         may_book = isinstance(key, str) and not policy.slot_limits
         if priority is _USUAL_PRIORITY and tenant is None and weight is _USUAL_WEIGHT:
             return self._cached(span, priority, may_book)

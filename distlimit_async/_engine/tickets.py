@@ -104,7 +104,7 @@ async def settle(tier: Tier, ticket: Ticket, totals: Mapping[int, int]) -> bool:
 
 
 def _limiter_fingerprint(tier: Tier) -> str:
-    return fingerprint(tier.gate.backend.scope, tier.policy.limits[0].namespace)
+    return fingerprint(tier.gate.backend.scope, tier.gate.counts.limits[0].namespace)
 
 
 def _entry_for(ticket: Ticket, limit: Limit) -> Entry:

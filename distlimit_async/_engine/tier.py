@@ -1,6 +1,7 @@
 """One set of limits, ready for calls."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from distlimit_async._core.policy import Policy
@@ -15,6 +16,7 @@ class Tier:
     policy: Policy
     gate: Gate
     reporter: Reporter
+    amounts: Mapping[str, float] = field(default_factory=dict)  # those that `with_amounts` named
 
 
 class HasTier(Protocol):

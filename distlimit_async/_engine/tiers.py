@@ -1,6 +1,7 @@
 """Makes a limiter's tiers, and keeps them ready, because a service may ask for one per request."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
 
 from distlimit_async._core.cache import Cache
 from distlimit_async._core.policy import Amounts, Limits, Policy
@@ -24,10 +25,17 @@ class Tiers:
     ) -> None:
         self._options, self._on_outage, self._prepare = options, on_outage, prepare
         self._cache: Cache[Tier] = Cache(_MOST_TIERS)
+        self.is_parted = False
+
+    def part_from_live_counts(self) -> None:
+        """From now on, a shadow's new tiers count under a name of their own."""
+        self.is_parted, self._cache = True, Cache(_MOST_TIERS)
 
     def for_policy(self, policy: Policy) -> Tier:
-        options = self._options
-        gate = Gate(policy, options.backend, self._prepare(policy.limits), self._on_outage)
+        options, stored = self._options, policy.limits
+        if self.is_parted:
+            stored = tuple(each._replace(namespace=f"{each.namespace} (shadow)") for each in stored)
+        gate = Gate(policy, options.backend, self._prepare(stored), self._on_outage)
         reporter = Reporter(policy.limits, options.observers, options.warn_at)
         return Tier(policy, gate, reporter)
 
@@ -49,9 +57,12 @@ class Tiers:
             tier = self._cache.get(identity)
         except TypeError:  # What cannot be hashed is refused below.
             tier = None
-        return tier or self._cache.add(
-            identity, self.for_policy(parent.policy.with_amounts(amounts))
-        )
+        if tier is not None:
+            return tier
+        tier = self.for_policy(parent.policy.with_amounts(amounts))
+        if not isinstance(amounts, Mapping):
+            amounts = dict.fromkeys(parent.policy.strategies, amounts)
+        return self._cache.add(identity, replace(tier, amounts=dict(amounts)))
 
 
 def _identity(limits: object) -> Hashable:

@@ -1,13 +1,15 @@
 """What a limiter needs of a backend."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import Protocol, Self
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any, Protocol, Self
 
 import anyio.lowlevel
 import anyio.to_thread
 
 from distlimit_async._core.clock import Clock, ManualClock
+from distlimit_async._core.passwords import has_password
 from distlimit_async._core.weak_set import WeakSet
 from distlimit_async.backends.background import Job, background
 from distlimit_async.backends.counts import Counts
@@ -37,6 +39,7 @@ class Backend(ABC):
 
     does_io = True
     scope = ""  # Tickets are good wherever this and the limiter's name agree.
+    address: Hashable  # It is equal for the backends that are known to share their counts.
 
     def __init__(self, clock: Clock) -> None:
         self.clock = clock
@@ -102,13 +105,6 @@ class Backend(ABC):
         for listener in self.listeners:
             listener.backend_closed()
 
-    def _refuse_to_pickle_a_manual_clock(self) -> None:
-        if isinstance(self.clock, ManualClock):
-            raise TypeError(
-                f"a {type(self).__name__} with a ManualClock cannot be pickled, because the copy "
-                "of the clock would not move with it; leave the clock out, or give a function"
-            )
-
     def __enter__(self) -> Self:
         return self
 
@@ -124,3 +120,43 @@ class Backend(ABC):
     def __deepcopy__(self, memo: object) -> Self:
         """A copy of a program's settings goes on using the same counts."""
         return self
+
+
+class SharedBackend(Backend):
+    """One that another process can make again, from where it is and its options."""
+
+    _source: str | None  # a URL or a path; None for a client
+    _options: dict[str, Any]
+
+    def __init__(self, clock: Clock) -> None:
+        super().__init__(clock)
+        # Its pickles go only to this program's own processes, so they may have a password.
+        from multiprocessing.reduction import ForkingPickler
+
+        ForkingPickler.register(type(self), SharedBackend._recipe)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        recipe = self._recipe()
+        if has_password(self._source or ""):
+            raise TypeError(
+                f"this {type(self).__name__} cannot be pickled, because its password would then be "
+                "in every queue or cache that gets the bytes; make the limiter in a module that "
+                "the worker imports, or send it through multiprocessing, which may carry it"
+            )
+        return recipe
+
+    def __copy__(self) -> Self:
+        return self
+
+    def _recipe(self) -> tuple[Any, ...]:
+        if self._source is None:
+            raise TypeError(
+                f"a {type(self).__name__} that was made from a client cannot be pickled, because "
+                "a client cannot; make it from a URL, or make a limiter in each process"
+            )
+        if isinstance(self.clock, ManualClock):
+            raise TypeError(
+                f"a {type(self).__name__} with a ManualClock cannot be pickled, because the copy "
+                "of the clock would not move with it; leave the clock out, or give a function"
+            )
+        return partial(type(self), **self._options), (self._source,)

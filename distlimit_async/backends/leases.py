@@ -19,6 +19,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
+from typing import Any
 
 from distlimit_async._core.changes import Change, GiveBack, Renew
 from distlimit_async._core.clock import Clock
@@ -191,18 +192,20 @@ class Renewer:
             self._lose(lease)
 
     def _send(self, is_release: bool, groups: list[list[Lease]], now: int) -> None:
-        changes: list[Change[Receipt | None]] = []
+        changes: list[Change[Any]] = []
         for group in groups:
             slots = sum([lease.slots for lease in group])
             changes.append(group[0].release(slots) if is_release else group[0].renewal(slots))
         reply = started(lambda: groups[0][0].counts.adjust(changes))
-        reply.add_done_callback(partial(self._answered, groups, now))
+        reply.add_done_callback(partial(self._answered, is_release, groups, now))
 
     def _answered(
-        self, groups: list[list[Lease]], sent_at: int, reply: asyncio.Future[list[Receipt | None]]
+        self, is_release: bool, groups: list[list[Lease]], sent_at: int, reply: asyncio.Future[Any]
     ) -> None:
         error = reply.exception()
-        receipts: list[Receipt | None] = [None] * len(groups) if error else reply.result()
+        receipts: list[Receipt | None] = (
+            [None] * len(groups) if error or is_release else reply.result()
+        )
         # The charges of one call are made at one instant, so any of their receipts serves for all.
         shared = next(filter(None, receipts), None)
         released, refused = [], []
@@ -213,7 +216,7 @@ class Renewer:
                     if error:
                         lease.can_give_back &= has_not_run(error)
                         self._schedule(lease, 1, self.clock.steady())
-                    elif receipt is None or shared is None:  # which is also the answer to a release
+                    elif receipt is None or shared is None:
                         lease.can_give_back = False
                         refused.append(lease)
                     else:

@@ -12,6 +12,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from distlimit_async._core.passwords import redacted
 from distlimit_async.calls import Key
 from distlimit_async.decision import Decision, LimitStatus
 from distlimit_async.strategies.special_amounts import SpecialAmount, Unlimited
@@ -40,7 +41,7 @@ def one_line(message: str) -> str:
 
 def say(message: str) -> None:
     """Report an error or a warning, on standard error."""
-    click.echo(f"distlimit: {one_line(message)}", err=True)
+    click.echo(f"distlimit: {one_line(redacted(message))}", err=True)
 
 
 def shown(key: Key) -> str:

@@ -136,6 +136,11 @@ class Strategy(ABC):
         return spell(self.span)
 
     @property
+    def can_be_booked(self) -> bool:
+        """If not, a booked call is charged at once, and no booking holds a call up."""
+        return not self.is_leased
+
+    @property
     def state_size(self) -> int:
         """How many of a state's fields are numbers: all, but for a list, which comes last."""
         return 3 + len(self.blank) - self.has_list

@@ -79,6 +79,7 @@ class Unlimited(SpecialAmount):
     """An amount of `math.inf`. Its capacity is the largest cost that there is."""
 
     room, wait = MAX_AMOUNT, 0
+    can_be_booked = False
 
     def __init__(self, counter: Strategy) -> None:
         super().__init__(counter)

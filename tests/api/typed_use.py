@@ -66,7 +66,7 @@ class Client:
         return len(path)
 
 
-@limiter  # type: ignore[arg-type]
+@limiter  # type: ignore[type-var]
 def blocking() -> None: ...
 
 

@@ -147,7 +147,7 @@ async def test_leases_are_written(server, make, clock):
     move(clock, 41)
     async with limiter.throttle("ann"):
         move(clock, 43)
-        async with limiter.throttle("ann", cost=2):
+        async with limiter.throttle("ann", cost=3):  # two more
             count = re.sub(r"^(\[\d+,\d+,)\d+", r"\g<1>7", server.cli("GET", HEAD + "cc-30s"))
             assert (count, server.cli("LRANGE", HEAD + "cc-30s:log", 0, -1)) == LEASES
 

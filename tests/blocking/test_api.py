@@ -76,17 +76,17 @@ def test_the_wrong_kind_of_function_is_told_of_the_other_class():
         AsyncLimiter("1/s")(lambda: None)
 
 
-@pytest.mark.parametrize("kind", [Limiter, AsyncLimiter])
-def test_a_generator_is_told_to_use_a_block(kind):
+def test_a_generator_is_told_which_limiter_it_needs():
     def rows():
         yield
 
     async def async_rows():
         yield
 
-    for function in rows, async_rows:
-        with pytest.raises(TypeError, match=r"is a generator.*in its body"):
-            kind("1/s")(function)
+    with pytest.raises(TypeError, match="use a Limiter"):
+        AsyncLimiter("1/s")(rows)
+    with pytest.raises(TypeError, match="use an AsyncLimiter"):
+        Limiter("1/s")(async_rows)
 
 
 def test_a_decorator_without_its_parentheses_says_so():

@@ -42,7 +42,8 @@ def run(program, *url, first=""):
         [sys.executable, *options, "-c", source, *url], capture_output=True, text=True, timeout=50
     )
     # In this mode asyncio also remarks on every slow callback, as on a busy machine.
-    errors = [line for line in done.stderr.splitlines() if not line.startswith("Executing <")]
+    expected = "Executing <", "a call to limiter 'test' is waiting for limit '1h'"
+    errors = [line for line in done.stderr.splitlines() if not line.startswith(expected)]
     assert (done.returncode, errors) == (0, []), done.stderr
     return done.stdout.split()
 

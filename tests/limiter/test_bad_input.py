@@ -127,7 +127,7 @@ async def test_a_bad_duration(make, seconds, error):
 @pytest.mark.parametrize(
     ("limits", "error"),
     cases(
-        wrong_type=[None, 100, [5], {"a": None}, {1: "5/s"}, TokenBucket, b"5/s"],
+        wrong_type=[None, 100, [5], {"a": 5}, {1: "5/s"}, TokenBucket, b"5/s"],
         wrong_value=[[], {}],
     ),
 )

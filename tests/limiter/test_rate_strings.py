@@ -32,6 +32,18 @@ def read(text):
         ("1,000/day", 1000, DAY),
         ("1,000,000,000,000/366 days", 10**12, 366 * DAY),
         ("3/week", 3, 7 * DAY),
+        ("500/7days", 500, 7 * DAY),  # limits
+        ("1000/day", 1000, DAY),  # Django REST framework
+        ("100/5m", 100, 5 * MINUTE),  # django-ratelimit
+        ("100/300", 100, 300),
+        ("10r/s", 10, 1),  # nginx
+        ("60R/M", 60, MINUTE),
+        ("0.5/s", 1, 2),  # Celery
+        (".25/m", 1, 4 * MINUTE),
+        ("1.5/s", 3, 2),
+        ("0.333/s", 1, 3.003004),
+        ("2.71/s", 2, 0.738008),
+        ("0/s", 0, 1),
     ],
 )
 def test_one_rate(text, limit, period):
@@ -76,8 +88,9 @@ def test_all_of_a_string_is_read_or_none(text, part):
     [
         ("5/month", "CalendarWindow"),
         ("5 per YEAR", "365"),
-        ("0/s", "block"),
-        ("1.5/s", r"3 ?(/|per) ?2"),
+        ("10/month", "differ in length"),  # 30 days to limits, and a minute to REST framework
+        ("10", "no period.*'10/s'"),  # as Celery has it
+        ("1.000/day", "ambiguous"),
     ],
 )
 def test_an_unclear_rate_is_refused_with_what_to_write(text, advice):

@@ -44,7 +44,7 @@ async def test_a_slot_and_a_rate_are_all_or_nothing(make):
 async def test_a_block_releases_on_an_error(make):
     limiter = make(Concurrency(2))
     with pytest.raises(KeyError):
-        async with limiter, limiter:
+        async with limiter, limiter.throttle(cost=2):
             assert await free(limiter, "") == 0
             raise KeyError
     assert await free(limiter, "") == 2
@@ -137,8 +137,9 @@ async def test_a_dropped_permit_warns_and_its_slot_is_free_when_the_lease_ends(m
 async def test_shadow_counts_the_slots_of_calls_that_fit(make):
     limiter = make(Concurrency(1), shadow=True)
     async with limiter.throttle("k") as first:
-        async with limiter.throttle("k") as second:
-            assert (first.shadowed, second.shadowed) == (False, True)
+        second = await limiter.acquire("k")
+        assert (first.shadowed, second.shadowed) == (False, True)
+        await second.release()
         assert await free(limiter) == 0
     assert await free(limiter) == 1
 

@@ -107,7 +107,7 @@ def test_a_decorated_function_looks_like_itself():
     assert (decorated.__name__, decorated.__doc__) == ("fetch", "Fetch a page.")
 
 
-async def stream():
+def stream():
     yield
 
 

@@ -88,7 +88,10 @@ async def test_a_bucket_that_takes_a_century_to_refill_admits_only_its_burst(mak
 async def test_slots(make, lease):
     for limit in AMOUNTS:
         limiter = make(Concurrency(limit, lease=lease), f"n{limit}")
-        async with limiter.throttle("k", cost=limit - 1), limiter.throttle("k", max_wait=0) as last:
+        async with (
+            limiter.throttle("k", cost=limit - 1),
+            limiter.throttle("k", cost=limit, max_wait=0) as last,
+        ):
             assert (last.remaining, micros(last.reset_after)) == (0, micros(lease))
             assert not await limiter.peek("k")
         assert (await limiter.peek("k")).remaining == limit

@@ -1,5 +1,6 @@
 """The strategies agree with the naive models. test_parity.py carries that over to Lua."""
 
+import math
 from random import Random
 
 import pytest
@@ -25,16 +26,29 @@ WINDOWS = ["fixed", "first_call", "calendar", "log", "segments", "counter"]
 wherever_python_decides = pytest.mark.parametrize("store", ["memory", *SQL], indirect=True)
 
 
+def settle(model, now, owner, paid, total):
+    """`paid` has each of the call's charges: what it holds, and what could not be given back."""
+    if (more := total - sum(map(sum, paid))) > 0:
+        model.charge(now, more, owner)
+        paid.append([more, 0])
+    for position in reversed(range(len(paid))):
+        held, used = paid[position][0], math.ceil(model.used(now))
+        if (excess := min(held, sum(map(sum, paid[:position])) + held - total)) > 0:
+            model.refund(now, excess, owner)
+            paid[position][0] -= excess
+            paid[position][1] += max(excess - (used - math.ceil(model.used(now))), 0)
+
+
 async def compare(player, strategy, steps):
     """Take each step on the limiter and on the model, and compare what they say."""
-    model, totals = model_of(strategy), {}
+    model, paid = model_of(strategy), {}
     for step in steps:
         player.advance(step.gap)
         now, cost = player.now, step.amount["a"]
         wait = model.retry_after(now, cost) if step.verb in CALLS else 0
         decision = await player.take(step)
         if step.verb == "acquire" and not wait:
-            totals[id(decision)] = cost
+            paid[id(decision)] = [[cost, 0]]
             model.charge(now, cost, id(decision))
         elif step.verb in ("try_acquire", "charge") and not wait:
             model.charge(now, cost)
@@ -43,12 +57,7 @@ async def compare(player, strategy, steps):
         elif step.verb == "reset":
             model = model_of(strategy)
         elif step.verb == "settle" and player.permits:
-            owner = id(player.permit_for(step))
-            if (more := cost - totals[owner]) > 0:
-                model.charge(now, more, owner)
-            else:
-                model.refund(now, -more, owner)
-            totals[owner] = cost
+            settle(model, now, owner := id(player.permit_for(step)), paid[owner], cost)
         if decision is None:
             decision = await player.limiter.peek(step.key)
             wait = model.retry_after(now, 1)

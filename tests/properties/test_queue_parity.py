@@ -73,7 +73,7 @@ class Twins:
             await in_lua.adjust(changes),
             await in_python.adjust(python_changes or changes),
         )
-        assert [each is None for each in lua] == [each is None for each in python], changes
+        assert [*map(shape, lua)] == [*map(shape, python)], changes
         self.seen.update(renewed=isinstance(changes[0], change.Renew) and lua[0] is not None)
         await self.compare_wake_ups()
         return lua[0], python[0]
@@ -95,6 +95,11 @@ class Twins:
     def turn(answer):
         """An admission that met no queue says nothing, whether or not it was judged."""
         return answer.turn or Turn([None] * len(answer.statuses))
+
+
+def shape(result):
+    """How much was freed; or whether there is a receipt, whose generation is random."""
+    return result if isinstance(result, int | None) else "receipt"
 
 
 def receipts_of(answer):
@@ -164,7 +169,7 @@ async def interfere(twins, dice, width, charges):
             kind = change.Renew if is_leased and dice.random() < 1 / 3 else change.GiveBack
             both = ([kind(index, key, cost, own[index], cost)] for own in receipts)
             renewed = await twins.adjust(caller.tier, *both)
-            if all(renewed):
+            if kind is change.Renew and all(renewed):
                 for own, receipt in zip(receipts, renewed, strict=True):
                     own[index] = receipt
                 charges.append((caller, receipts))

@@ -225,7 +225,7 @@ class Application:
         limiter = make(limits, backend)
         unlimited = limiter.with_amounts(dict.fromkeys(limiter.limits, math.inf))
         suspended = limiter.with_amounts(dict.fromkeys(limiter.limits, 0))
-        shadow = make(limits, backend, shadow=True)
+        shadow = make(limits, backend, shadow=True, name="on trial")
         await outcome(limiter.block, "blocked", 90)
         results = {}
 
@@ -235,6 +235,7 @@ class Application:
 
         whole = {name: strategy.capacity for name, strategy in limiter.limits.items()}
         results["full"] = await outcome(limiter.acquire, "full", cost=whole)
+        await outcome(shadow.acquire, "full", cost=whole)
         await ask("allowed", limiter, "fresh")
         await ask("denied", limiter, "full")
         await ask("blocked", limiter, "blocked")

@@ -51,6 +51,7 @@ class Call:
     made_at: float
     totals: dict[str | None, int]  # by the name of a rate, or under None if they have no names
     raises: int = 0
+    was_lowered: bool = False
     has_ticket: bool = False
     has_crossed: bool = False  # The other side has settled it.
     is_released: bool = False
@@ -152,7 +153,10 @@ class History:
     def _new_total(self, side, call):
         cost = self._cost([0, 0, 1, 2, 3, 4, 7, 14])
         totals = cost if self.rule.rates else {None: cost}
-        if call.raises == MOST_RAISES:
+        if "up" not in self.settled_for_others[side] and side != call.side:
+            totals = {name: call.totals[name] + 1 for name in totals}
+        # 1.1.0 charges again for what a lower total could no longer give back.
+        if call.raises == MOST_RAISES or call.was_lowered:
             totals = {name: min(total, call.totals[name]) for name, total in totals.items()}
         changes = [total - call.totals[name] for name, total in totals.items()]
         ways = {"up" if change > 0 else "down" for change in changes if change}
@@ -160,6 +164,7 @@ class History:
             self.settled_for_others[side] |= ways | ({"again"} if call.has_crossed else set())
             call.has_crossed = True
         call.raises += "up" in ways
+        call.was_lowered |= "down" in ways
         call.totals |= totals
         return totals if self.rule.rates else totals[None]
 

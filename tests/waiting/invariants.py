@@ -91,7 +91,7 @@ def check_key_queue(queue):
     for waiter in waiters_of(queue):
         call = waiter.call
         assert (call.keys, call.terms.tenant) == (queue.keys, queue.tenant), "1"
-        assert (waiter.tier.policy, call.terms.priority) == queue.caller, "1"
+        assert type(queue.caller).of(waiter.tier.policy, call) == queue.caller, "1"
         if waiter.phase is SLEEPING:
             assert all(each.phase is ASKING for each in queue.uncharged_before(waiter)), "1"
     uncharged = [waiter.call.costs for waiter in queue.active + queue.queued]

@@ -45,7 +45,7 @@ class Adjustment:
     def make(self, change: Change[object]) -> object:
         match change:
             case GiveBack():
-                self._give_back(change)
+                return self._give_back(change)
             case Charge():
                 return self._charge(self._count(change), change.cost)
             case TopUp():
@@ -94,13 +94,15 @@ class Adjustment:
             cost += used - strategy.used(count.state, at)
         return self._charge(count, cost)
 
-    def _give_back(self, change: GiveBack) -> None:
-        count = self._count(change)
+    def _give_back(self, change: GiveBack) -> int:
+        count, freed = self._count(change), 0
         if _still_counts(change.receipt, count):
-            count.state = count.stored.strategy.settle(
-                count.state, count.at, change.cost, change.receipt, change.held
-            )
+            strategy, state, at = count.stored.strategy, count.state, count.at
+            count.state = strategy.settle(state, at, change.cost, change.receipt, change.held)
+            left = strategy.used(count.state, at) if count.state[LAPSE] > at else 0
+            freed = strategy.used(state, at) - left
         self._freed(count)
+        return freed
 
     def _refund(self, change: Refund) -> None:
         count = self._count(change)
@@ -137,10 +139,10 @@ class Adjustment:
         debits = debits_from(numbers, stored.strategy)
         account, charged = Account(change.index, change.key, stored.strategy, debits), None
         for step in (steps := account.begin(change.total)):
-            receipt = cast("Receipt | None", self.make(step.change))
-            if receipt is not None:
-                account.commit(step, receipt)
-                charged = Charged(step.change.cost, receipt)
+            result = self.make(step.change)
+            account.commit(step, result)
+            if not isinstance(result, int):
+                charged = Charged(step.change.cost, cast(Receipt, result))
                 account.compact()
         if steps:
             record = self._now, change.expires_at, *as_numbers(account.debits, stored.strategy)

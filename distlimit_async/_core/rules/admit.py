@@ -153,13 +153,14 @@ class Rules:
         for each, status in zip(standings, statuses, strict=True):
             count = each.count
             if each.cost:
-                count.move_to(count.now + lead)
+                if lead and count.stored.strategy.can_be_booked:
+                    count.move_to(count.now + lead)
+                    count.booked = True
                 count.state, remaining = count.stored.charger.charge(
                     count.state, count.at, each.cost
                 )
-                count.booked = lead > 0
                 status.remaining = max(remaining, 0)
-                status.reset = count.state[LAPSE] - count.now - lead
+                status.reset = max(count.state[LAPSE] - count.now - lead, 0)
             receipts.append(count.state if each.cost else None)
 
         tags = []

@@ -19,6 +19,7 @@ from distlimit_async.units import HOUR, SECOND
 POLL = SECOND // 2  # the most often that a claim must be renewed
 GRACE = SECOND * 3 // 4  # how late a renewal may be
 FRONT = 4  # how many claims are woken or challenged in one step
+LONGEST_SEARCH = 32  # how many are looked at, while all so far are held up by other counts
 
 
 def refuse(
@@ -57,7 +58,11 @@ def refuse(
             # It keeps its rank, so it can claim later a count that it needs only in a long while.
             if each is binding or ready <= each.wait + each.count.stored.strategy.span:
                 _claim(each, binding, terms, turn, ready)
-                wake_front(each.count, transaction, behind=turn.claim)
+                # Another count has begun to hold it up, so it may have fallen behind others here.
+                has_moved = each is not binding and not binding.claimed
+                wake_front(each.count, transaction, behind=0 if has_moved else turn.claim)
+            else:
+                wake_front(each.count, transaction)
             each.count.save()
     return turn
 
@@ -170,8 +175,10 @@ def wake_front(
     """
     queue, now, ahead = count.queue, count.now, 0
     capacity = count.stored.strategy.capacity
-    for index, claim in enumerate(queue.claims[:FRONT] if queue else ()):
+    for index, claim in enumerate(queue.claims if queue else ()):
         assert queue is not None
+        if index >= FRONT and (ahead or index == LONGEST_SEARCH):
+            break
         wait = count.wait(claim.cost, ahead + max(capacity - claim.capacity, 0))
         due_at = max(now + wait, claim.ready_at)
         if behind:

@@ -78,7 +78,7 @@ class Count:
         """The wait by the clock until `cost` fits after `ahead`, and the cost that fits now."""
         ahead = ahead if ahead < MAX_USED else MAX_USED
         wait, remaining = self.stored.strategy.check(self.state, self.at, cost, ahead)
-        if self.booked:  # It admits nothing before the instant of its booking.
+        if self.booked and self.stored.strategy.can_be_booked:  # It is shut until then.
             return wait + self.at - self.now, 0
         return wait and wait + self.at - self.now, remaining
 

@@ -19,7 +19,7 @@ from dataclasses import dataclass, field, replace
 
 from distlimit_async.calls import Rank
 
-MAX_CLAIMS, MAX_PLACEHOLDERS = 256, 16  # on one count
+MAX_CLAIMS = MAX_PLACEHOLDERS = 256  # on one count
 JUDGED_CLAIMS = 8  # A call looks at about this many, so a long queue costs little more than that.
 
 

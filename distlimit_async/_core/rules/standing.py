@@ -146,6 +146,8 @@ class Standing:
                     delayed.append(claim)
                 continue
             turn, followers = count.wait(claim.cost, ahead), 0
+            if until_ready > turn and terms.passes_stalled:
+                continue
             if until_ready > turn:
                 # Another count holds it up. The calls that will go with it keep their share too.
                 share = _share(claim.priority, claim.tag, claim.weight, tag, terms)

@@ -57,6 +57,7 @@ class CountQueue:
         self.front: dict[Waiter, KeyQueue] = {}  # ASKING, SLEEPING or BOOKED
         self.sleepers: set[Waiter] = set()
         self.overdue: list[Waiter] = []  # past their deadlines, and to be woken by a refusal
+        self.has_long_wait = False  # which has been logged
         self.width = 1
         self.size = 0  # in key queues
         self.backlog = 0

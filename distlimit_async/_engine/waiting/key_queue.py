@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from distlimit_async._core.policy import Policy
 from distlimit_async._engine.waiting.waiter import ASKING, OUTSIDE, QUEUED, SLEEPING, Phase, Waiter
-from distlimit_async.calls import Costs, Keys, Limit, StoredKey
+from distlimit_async.calls import Call, Costs, Keys, Limit, StoredKey
 
 _arrival = attrgetter("arrival")
 _OWING = QUEUED, ASKING, SLEEPING
@@ -19,6 +19,12 @@ class Caller(NamedTuple):
 
     policy: Policy
     priority: int
+    needs_slots: bool  # A call that needs none must not stand behind those that wait for one.
+
+    @classmethod
+    def of(cls, policy: Policy, call: Call) -> "Caller":
+        needs_slots = any(call.costs[index] for index in policy.slot_limits)
+        return cls(policy, call.terms.priority, needs_slots)
 
 
 class KeyGroup:
@@ -43,6 +49,7 @@ class KeyQueue:
         self.stood_in: frozenset[int] = frozenset()  # the limits whose queues it has been through
         # It has other amounts than the waiters before it, and nothing has refused it yet.
         self.is_untried = False
+        self.has_spare_slots = False  # by the backend's last answer
         self.next_tags: Sequence[tuple[float, float] | None] = (None,) * len(keys)  # as in `Turn`
         self.queued: list[Waiter] = []
         self.active: list[Waiter] = []  # ASKING or SLEEPING

@@ -43,13 +43,19 @@ class Queues:
 
     def key_queue(self, policy: Policy, call: Call) -> KeyQueue | None:
         groups = self.by_keys.get(call.keys)
-        group = groups.get(Caller(policy, call.terms.priority)) if groups else None
+        group = groups.get(Caller.of(policy, call)) if groups else None
         return group.by_tenant.get(call.terms.tenant) if group else None
 
     def key_groups_before(self, policy: Policy, call: Call) -> list[KeyGroup]:
         """Those that a call which does not wait must not overtake."""
-        groups, priority = self.by_keys.get(call.keys, {}).values(), call.terms.priority
-        return [g for g in groups if g.caller.priority >= priority and g.caller.policy == policy]
+        own = Caller.of(policy, call)
+        return [
+            group
+            for caller, group in self.by_keys.get(call.keys, {}).items()
+            if caller.policy == policy
+            and caller.priority >= own.priority
+            and caller.needs_slots <= own.needs_slots
+        ]
 
     def count_queues_before(self, policy: Policy, call: Call) -> Iterator[tuple[int, CountQueue]]:
         """The queues that would hold this call up, each with the index of its limit."""
@@ -67,8 +73,7 @@ class Queues:
             if binding is None:
                 costliest = call.costs.index(max(call.costs))
                 binding, _ = next(self.count_queues_before(policy, call), (costliest, None))
-            caller = Caller(policy, call.terms.priority)
-            queue = self._open_key_queue(call.keys, caller, call.terms.tenant)
+            queue = self._open_key_queue(call.keys, Caller.of(policy, call), call.terms.tenant)
             self._attach(queue, binding, call.terms.weight)
         if waiter.deadline is not None:
             waiter.owed_at_entry = queue.owed_so_far()

@@ -33,7 +33,7 @@ from distlimit_async._core.policy import Policy
 from distlimit_async._core.rules.claims import POLL
 from distlimit_async._core.rules.standing import OVERDUE
 from distlimit_async._engine.tier import Tier
-from distlimit_async._engine.waiting.booking import booking_for
+from distlimit_async._engine.waiting.booking import booking_for, has_spare_slots
 from distlimit_async._engine.waiting.pacing import Pacing
 from distlimit_async._engine.waiting.queues import Queues
 from distlimit_async._engine.waiting.waiter import (
@@ -46,9 +46,9 @@ from distlimit_async._engine.waiting.waiter import (
     arrivals,
 )
 from distlimit_async.backends.base import Backend
-from distlimit_async.calls import Answer, Call, Costs, Terms
+from distlimit_async.calls import Answer, Call, Costs, Limit, Terms
 from distlimit_async.errors import BackendUnavailable
-from distlimit_async.units import MAX_USED, MILLISECOND, SECOND
+from distlimit_async.units import MAX_USED, MILLISECOND, MINUTE, SECOND
 
 _LONGEST_OUTAGE = 5 * SECOND  # the longest outage through which waiters keep their places
 _OUTAGE_RETRY = 100 * MILLISECOND
@@ -181,6 +181,7 @@ class Scheduler:
         turn, now = denial.turn, min(self.clock.steady(), latest_answer)
         assert turn is not None  # as its terms say that it waits
         horizon = 0 if denial.blocked else terms.horizon
+        self._queues.waiters[waiter].has_spare_slots = has_spare_slots(denial)
         self._queues.refused(waiter, turn)
         if not horizon and not denial.blocked and booking_for(waiter, self._queues).is_allowed:
             horizon = min(self.pacing.horizon, max(turn.delay - 1, 0))  # It can be, next time.
@@ -192,6 +193,7 @@ class Scheduler:
     def admitted(self, waiter: Waiter, answer: Answer, due: int) -> int:
         """The waiter is charged as of `due`. Return when it is to make way for the next."""
         queue, count_queue = self._queues.of(waiter)
+        queue.has_spare_slots = has_spare_slots(answer)
         booked_ahead = answer.turn.delay if answer.turn else 0
         status, cost = answer.statuses[queue.index], max(queue.cost_of(waiter), 1)
         room, strategy = status.remaining // cost, status.limit.strategy
@@ -221,6 +223,25 @@ class Scheduler:
         self._queues.leave(waiter)
         if not self.waiters:
             self._outage_since = None
+
+    @step
+    def newly_long_wait(self, waiter: Waiter, answer: Answer | None) -> tuple[Limit, int] | None:
+        """The limit and the expected wait, for a count queue's first waiter with over a minute.
+
+        Nobody knows the wait for a slot, so that is 0, and comes once the minute has passed.
+        """
+        if waiter not in self.waiters or (queues := self._queues.of(waiter))[1].has_long_wait:
+            return None
+        (queue, count_queue), now = queues, self.clock.steady()
+        strategy, wait = queue.limit.strategy, answer.known_wait if answer else 0
+        if not strategy.is_leased:  # Those before it take their time too.
+            behind = max(count_queue.backlog - strategy.capacity, 0)
+            wait = max(wait, behind * strategy.span // max(strategy.limit, 1))
+        has_waited = strategy.is_leased and now - waiter.since > MINUTE
+        if not has_waited and not MINUTE < wait <= waiter.time_left(now):
+            return None
+        count_queue.has_long_wait = True
+        return queue.limit, 0 if has_waited else wait
 
     # The steps of a queued waiter that has a deadline.
 

@@ -1,16 +1,23 @@
 """A waiter's loop of sleeping and asking. It runs in the caller's own task or thread."""
 
+import logging
+import threading
 from dataclasses import replace
+from datetime import timedelta
 
 from distlimit_async._core.rules.standing import OVERDUE
+from distlimit_async._core.threads import gevent_hub
 from distlimit_async._engine.gate import Unanswered
 from distlimit_async._engine.tier import Tier
 from distlimit_async._engine.waiting.scheduler import Scheduler
 from distlimit_async._engine.waiting.waiter import ADMITTED, BOOKED, SLEEPING, Waiter
 from distlimit_async.calls import Answer, Call, Terms
+from distlimit_async.errors import Deadlock
 from distlimit_async.units import SECOND
 
 _TIME_TO_CATCH_UP = SECOND  # for which a waiter that has slept past its deadline may stay
+
+_log = logging.getLogger("distlimit_async")
 
 
 class _GivesUp(Exception):
@@ -63,6 +70,7 @@ async def _until_admitted(scheduler: Scheduler, waiter: Waiter, answer: Answer |
                 raise _GivesUp(answer)
             scheduler.refused(waiter, answer, call.terms)
             waiter.loose_answer = None
+        _log_if_long(scheduler, waiter, answer)
         call, gate = await _until_next_ask(scheduler, waiter), waiter.tier.gate
         answer = await gate.ask_in_turn(call)
         waiter.loose_answer = gate, call, answer
@@ -91,6 +99,11 @@ async def _until_next_ask(scheduler: Scheduler, waiter: Waiter) -> Call:
         elif waiter.owed_at_entry is not None and waiter.phase is not SLEEPING:
             await _check_deadline(scheduler, waiter, waiter.owed_at_entry)
             continue
+        if not clock.is_real and _is_alone(waiter):
+            raise Deadlock(
+                "this call would wait for ever: the clock is a ManualClock, and no other thread is "
+                "there to advance it; advance it before the call, or pass max_wait=0"
+            )
         too_late = None if last_moment is None else last_moment + 1
         await waiter.wakeup.sleep(clock, waiter.ask_at if waiter.phase is SLEEPING else too_late)
         waiter.check_process()
@@ -138,6 +151,21 @@ async def _check_deadline(scheduler: Scheduler, waiter: Waiter, mark: list[int])
             raise _GivesUp(denial)
     if waiter.owed_at_entry is mark:
         waiter.owed_at_entry = None
+
+
+def _is_alone(waiter: Waiter) -> bool:
+    """Whether no other task, thread, greenlet or process can end its sleep."""
+    is_local = waiter.wakeup.is_thread and not waiter.tier.gate.backend.does_io
+    has_news = waiter.has_news or waiter.phase is not SLEEPING
+    return is_local and not has_news and threading.active_count() == 1 and gevent_hub() is None
+
+
+def _log_if_long(scheduler: Scheduler, waiter: Waiter, answer: Answer | None) -> None:
+    if long_wait := scheduler.newly_long_wait(waiter, answer):
+        limit, wait = long_wait
+        how_long = f"about {timedelta(seconds=wait // SECOND)}" if wait else "over a minute so far"
+        message = "a call to limiter %r is waiting for limit %r: %s; max_wait= would bound that"
+        _log.warning(message, limit.namespace, limit.name, how_long)
 
 
 def _is_out_of_reach(scheduler: Scheduler, waiter: Waiter, answer: Answer) -> bool:

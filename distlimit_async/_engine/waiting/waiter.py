@@ -49,7 +49,7 @@ class Waiter:
         # Mappings are copied, in case the caller reuses them.
         self.call = call if isinstance(call.key, str) else replace(call, key=dict(call.key))
         self._cost = cost if isinstance(cost, int) else dict(cost)
-        self.wakeup = wakeup
+        self.wakeup, self.since = wakeup, now
         self.deadline = now + call.terms.max_wait if call.terms.max_wait < FOREVER else None
         self.phase = OUTSIDE
         self.error: Exception | None = None  # to be raised in its own task

@@ -48,7 +48,7 @@ class MemoryBackend(Backend):
         super().__init__(as_clock(clock))
         self.renewer = InProcessRenewer(self.clock)
         self.store = Store(amount("max_keys", max_keys, 1), self.claimants)
-        self.scope = secrets.token_hex(8)
+        self.scope = self.address = secrets.token_hex(8)
         self._start_afresh()
         restart_after_fork(self)
 

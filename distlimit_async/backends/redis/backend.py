@@ -1,13 +1,11 @@
 """The Redis backend: its settings, and what its counts share."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from functools import partial
-from typing import Any
 
 from redis.asyncio import Redis, RedisCluster
 
 from distlimit_async._core.clock import ManualClock, as_clock
-from distlimit_async.backends.base import Backend, checked_timeout
+from distlimit_async.backends.base import SharedBackend, checked_timeout
 from distlimit_async.backends.breaker import Breaker
 from distlimit_async.backends.counts import Counts
 from distlimit_async.backends.probes import Prober
@@ -24,10 +22,10 @@ from distlimit_async.calls import Limit
 from distlimit_async.units import Duration, microseconds
 
 
-class RedisBackend(Backend):
+class RedisBackend(SharedBackend):
     """Keeps counts in Redis or Valkey, shared by every process. No call is ever charged twice.
 
-    One that is made from a URL can be pickled. The URL travels in the pickle, with any password.
+    One that is made from a URL can be pickled; but if that has a password, only by multiprocessing.
 
     Args:
         url_or_client: A URL, or a `redis.asyncio` client: plain, Sentinel-managed or cluster.
@@ -63,8 +61,14 @@ class RedisBackend(Backend):
             raise TypeError(f"sharded must be True, False or None, not {sharded!r}")
         self.prefix = self.scope = layout.checked_prefix(prefix)
         self._target = read_target(url_or_client)
-        self._url = url_or_client if isinstance(url_or_client, str) else None
-        self._options: dict[str, Any] = {
+        self.address = (
+            str(self._target),
+            self._target.service,
+            self._target.options.get("db") or 0,
+            prefix,
+        )
+        self._source = url_or_client if isinstance(url_or_client, str) else None
+        self._options = {
             "prefix": prefix,
             "timeout": timeout,
             "clock": clock,
@@ -93,15 +97,6 @@ class RedisBackend(Backend):
 
     def __repr__(self) -> str:
         return f"<RedisBackend {self._target}>"
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        if self._url is None:
-            raise TypeError(
-                "a RedisBackend that was made from a client cannot be pickled, because a client "
-                "cannot; make it from a URL, or make a limiter in each process"
-            )
-        self._refuse_to_pickle_a_manual_clock()
-        return partial(type(self), **self._options), (self._url,)
 
     def prepare(self, limits: Sequence[Limit]) -> RedisCounts:
         return self._counts(limits, self._links)

@@ -8,7 +8,7 @@ from typing import Any
 
 from distlimit_async._core.changes import Change, Changes, Read, Result, only_withdraw
 from distlimit_async._core.clock import ManualClock, as_clock
-from distlimit_async.backends.base import Backend, checked_timeout
+from distlimit_async.backends.base import SharedBackend, checked_timeout
 from distlimit_async.backends.breaker import Breaker
 from distlimit_async.backends.counts import Counts
 from distlimit_async.backends.per_loop import PerLoop
@@ -24,25 +24,21 @@ from distlimit_async.units import Duration
 UsersClock = ManualClock | Callable[[], float] | None
 
 
-class SQLBackend(Backend):
+class SQLBackend(SharedBackend):
     """A subclass calls `_attach` with its database, once it has read its arguments."""
 
     def __init__(self, timeout: Duration, clock: UsersClock) -> None:
         super().__init__(as_clock(clock))
         self._timeout = checked_timeout(timeout)
-        self._options: dict[str, Any] = {"timeout": timeout, "clock": clock}
+        self._options = {"timeout": timeout, "clock": clock}
 
-    def _attach(self, database: Database, address: str, has_own_clock: bool) -> None:
-        self._address = address
+    def _attach(self, database: Database, source: str, has_own_clock: bool) -> None:
+        self._source, self.address = source, (database.name, self.scope)
         clock = None if has_own_clock and self._options["clock"] is None else self.clock
         breaker = Breaker(self.listeners, self._timeout, database.name)
         prober = Prober(breaker, self._probe)
         self._shared = Shared(database, Workspace(), breaker, prober, clock, self.claimants)
         self._batchers = PerLoop(partial(Batcher, self._shared), type(self).__name__)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        self._refuse_to_pickle_a_manual_clock()
-        return partial(type(self), **self._options), (self._address,)
 
     def prepare(self, limits: Sequence[Limit]) -> "SQLCounts":
         return SQLCounts(limits, self._shared, self._batchers)

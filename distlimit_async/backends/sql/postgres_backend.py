@@ -10,7 +10,7 @@ class PostgresBackend(SQLBackend):
     """Keeps counts in PostgreSQL, shared by every process. No call is ever charged twice.
 
     A process uses one connection, direct or through PgBouncer. The first call creates the table.
-    The backend can be pickled. The URL travels in the pickle, with any password.
+    The backend can be pickled; but if its URL has a password, only by multiprocessing.
 
     Args:
         url: `postgresql://user:password@host/database`, with any options that asyncpg reads.

@@ -3,6 +3,8 @@
 import re
 from urllib.parse import parse_qsl, unquote, urlsplit
 
+from distlimit_async._core.passwords import check_password_is_in_place
+
 SCHEMES = ("postgresql", "postgres", "postgresql+asyncpg")
 
 _HOST = re.compile(r"(\[[^\]]*\]|[^:\[\]]*)(:(?P<port>[0-9]{0,5}))?")
@@ -17,10 +19,9 @@ def read_url(url: object) -> tuple[str, str]:
     scheme, separator, rest = url.strip().partition("://")
     if not separator or scheme.lower() not in SCHEMES:
         raise ValueError("a PostgreSQL URL begins with postgresql:// or postgres://")
-    # Part of such a password would be read as a host or a port, and be printed as one.
+    check_password_is_in_place("PostgreSQL", rest)
     authority = re.split("[/?#]", rest, maxsplit=1)[0]
-    is_cut_short = re.match(r"[^/?#@]*:[^/?#@]*(#|[/?](?!.*(password|user)=)).*@", rest, re.DOTALL)
-    if is_cut_short or authority.count("@") > 1:
+    if authority.count("@") > 1:  # asyncpg would take the first for the password's end.
         raise ValueError("the /, ?, # and @ of the PostgreSQL URL's password must be %-encoded")
     hosts = authority.rpartition("@")[2]
     # SQLAlchemy's URLs for asyncpg spell sslmode as ssl.

@@ -1,11 +1,13 @@
 """Keeps a request's slots until its response is over, which may be long after its handler."""
 
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Generic, TypeVar
 from weakref import finalize
 
 from distlimit_async._core.stepping import run_blocking
 from distlimit_async._engine.blocking import BlockingPermit
+from distlimit_async._engine.nesting import Form
 from distlimit_async._engine.permit import Permit, holds_slots
 from distlimit_async.integrations._http.runners import Runner
 
@@ -27,6 +29,18 @@ class Hold:
     def of(cls, permit: Permit | None) -> "Hold | None":
         """None if there is nothing to release, so that such a response is left as it is."""
         return cls(permit) if permit is not None and holds_slots(permit) else None
+
+    @contextmanager
+    def lent(self) -> Iterator[None]:
+        """Meanwhile a `throttle` in this task or thread uses these slots, as inside another."""
+        assert self._permit is not None and self._permit._slots is not None
+        holding = self._permit._slots.holding
+        holding.form = Form.BODY
+        holding.move_here()
+        try:
+            yield
+        finally:
+            holding.form = Form.PERMIT
 
     async def release(self, runner: Runner) -> None:
         if (permit := self._take()) is not None:

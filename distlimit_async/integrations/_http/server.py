@@ -114,7 +114,9 @@ class Guard:
         if (hold := Hold.of(permit)) is None:
             return await self._respond(request)
         try:
-            return await request.release_when_sent(await self._respond(request), hold)
+            with hold.lent():
+                response = await self._respond(request)
+            return await request.release_when_sent(response, hold)
         except BaseException:
             await hold.release(request.runner)
             raise

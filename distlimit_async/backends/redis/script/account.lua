@@ -18,6 +18,18 @@ local function record_of(expires_at, debits)
   return '[' .. concat(numbers, ',') .. ']'
 end
 
+local function keep_paid(debits, position, cost)
+  if cost <= 0 then return end
+  local after = debits[position + 1]
+  if after and after.receipt[LAPSE] == 0 then
+    after.held = after.held + cost
+  else
+    local none = {}
+    for i = 1, #debits[position].receipt do none[i] = 0 end
+    insert(debits, position + 1, { held = cost, receipt = none })
+  end
+end
+
 -- `stamp` and `generation` are those of the new charge.
 local function is_brought_along(span, last, stamp, generation)
   local size = floor(span / SLICES)

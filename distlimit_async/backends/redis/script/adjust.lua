@@ -54,14 +54,17 @@ local function still_counts(receipt, s, at)
   return receipt[GENERATION] == s[GENERATION] and receipt[STAMP] <= at and at < receipt[LAPSE]
 end
 
--- Returns the receipt, if the change is a charge.
+-- Returns the receipt of a charge, or how much a settlement has freed.
 local function change_count(change)
   local count, verb, amount = load_for(change), change.verb, change.amount
   if verb == 'lower' then return lower(count, amount, change.held, change.receipt) end
-  local twin, s, at = count.limit[TWIN], count.state, count.at
+  local twin, s, at, freed = count.limit[TWIN], count.state, count.at, nil
   if verb == 'settle' then
+    freed = 0
     if still_counts(change.receipt, s, at) then
-      (twin.settle or twin.refund)(s, at, amount, change.receipt, change.held, count.list)
+      local used, settle = used_of(count, s, at), twin.settle or twin.refund
+      settle(s, at, amount, change.receipt, change.held, count.list)
+      freed = used - (s[LAPSE] > at and used_of(count, s, at) or 0)
     end
   elseif verb == 'renew' then
     if not still_counts(change.receipt, s, at) then return false end
@@ -86,6 +89,7 @@ local function change_count(change)
   if verb == 'charge' or verb == 'renew' or verb == 'top_up' then return save(count) end
   if count.queue then wake_front(count, 0, true) end
   save(count)
+  return freed
 end
 
 -- Python works out the usage from this state, so a log has to be rid of its expired entries.
@@ -141,22 +145,26 @@ end
 local function total(change)
   local record, limit = load_record(change), limits[change.index]
   if now >= record[1] then return false end
-  local left, kept, refunds = change.amount, {}, {}
-  for _, debit in ipairs(debits_from(record, limit[SIZE])) do
+  local debits, left, refunds = debits_from(record, limit[SIZE]), change.amount, {}
+  for i, debit in ipairs(debits) do
     local held = debit.held
     if held > left and debit.receipt[LAPSE] > 0 then
-      insert(refunds, { amount = held - left, held = held, receipt = as_sent(debit.receipt) })
+      insert(refunds, { position = i, amount = held - left, held = held })
       debit.held = left
     end
-    if debit.held > 0 then insert(kept, debit) end
     left = max(left - held, 0)
   end
   if left == 0 and #refunds == 0 then return { 0, false } end
 
   for i = #refunds, 1, -1 do -- The newest is given back first.
-    change.verb, change.amount = 'settle', refunds[i].amount
-    change.held, change.receipt = refunds[i].held, refunds[i].receipt
-    change_count(change)
+    local refund = refunds[i]
+    change.verb, change.amount, change.held = 'settle', refund.amount, refund.held
+    change.receipt = as_sent(debits[refund.position].receipt)
+    keep_paid(debits, refund.position, refund.amount - change_count(change))
+  end
+  local kept = {}
+  for _, debit in ipairs(debits) do
+    if debit.held > 0 then insert(kept, debit) end
   end
   local text = left > 0 and raise_by(change, kept, left)
   if text then kept = compacted(change.index, kept) end

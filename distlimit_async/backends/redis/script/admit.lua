@@ -62,13 +62,16 @@ local function judge(entry)
   for _, each in ipairs(standings) do
     each.wait = 0
     -- A calendar may be out of date at that instant, which has to be known before any charge.
-    if write and each.cost > 0 then move_to(each.count, now + wait) end
+    if write and each.cost > 0 and wait > 0 and can_be_booked(each.count) then
+      move_to(each.count, now + wait)
+      each.count.booked = true
+    end
   end
   for i, each in ipairs(write and standings or {}) do
     local count = each.count
     if each.cost > 0 then
       each.remaining = count.limit[TWIN].charge(count.state, count.at, each.cost, count.list)
-      each.reset, count.booked = count.state[LAPSE] - now - wait, wait > 0
+      each.reset = max(count.state[LAPSE] - now - wait, 0)
     end
     if terms.waits then
       turn.tags[i] = serve(each, terms, wait)

@@ -52,7 +52,7 @@ _RULES = ("queue", "count", "standing", "claims", "admit", "lower", "account", "
 _CONSTANTS = {
     **{name: member.value for sort in (Entry, Sort) for name, member in sort.__members__.items()},
     **{name: getattr(account, name) for name in ("FEW_DEBITS", "SLICES")},
-    **{name: getattr(claims, name) for name in ("POLL", "GRACE", "FRONT")},
+    **{name: getattr(claims, name) for name in ("POLL", "GRACE", "FRONT", "LONGEST_SEARCH")},
     **{name: getattr(queue, name) for name in ("MAX_CLAIMS", "MAX_PLACEHOLDERS", "JUDGED_CLAIMS")},
     "DENIED": DENIED,
     "BLOCKED": BLOCKED,

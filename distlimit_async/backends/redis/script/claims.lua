@@ -9,7 +9,8 @@ local function wake_front(count, behind, freed)
   local queue = count.queue
   if not queue then return end
   local ahead, capacity = 0, amounts_of(count)
-  for i = 1, min(FRONT, queue.size) do
+  for i = 1, min(LONGEST_SEARCH, queue.size) do
+    if i > FRONT and ahead > 0 then break end
     local claim = claim_at(queue, i)
     local wait = wait_for(count, claim[COST], ahead + max(capacity - claim[CAPACITY], 0))
     local due_at = max(now + wait, claim[READY_AT])
@@ -122,7 +123,10 @@ local function refuse(standings, terms, write)
       local _, _, span = amounts_of(each.count)
       if each == binding or ready <= each.wait + span then
         make_claim(each, binding, terms, turn, ready)
-        wake_front(each.count, turn.claim, false)
+        local has_moved = each ~= binding and not binding.claimed
+        wake_front(each.count, has_moved and 0 or turn.claim, false)
+      else
+        wake_front(each.count, 0, false)
       end
       save(each.count)
     end

@@ -75,10 +75,15 @@ local function load_count(index, position, queue_position, late)
   return count
 end
 
+local function can_be_booked(count)
+  local twin = count.limit[TWIN]
+  return not (twin.is_leased or twin.is_unlimited)
+end
+
 local function check(count, cost, ahead)
   if ahead > MAX_USED then ahead = MAX_USED end
   local wait, remaining = count.limit[TWIN].check(count.state, count.at, cost, ahead, count.list)
-  if count.booked then return wait + count.at - now, 0 end
+  if count.booked and can_be_booked(count) then return wait + count.at - now, 0 end
   return wait > 0 and wait + count.at - now or 0, remaining
 end
 

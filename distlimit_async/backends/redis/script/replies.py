@@ -4,8 +4,9 @@ It has the answers end to end, and then the ids of the claims to wake. An outrig
 for each limit, what remains and the receipt. Any other answer is a negative `Sort` and a value:
 
 JUDGED       the flags, the turn, and for each limit: wait, remaining, reset, receipt
-ADJUSTED     for each change: a receipt, or nothing; for "total" and "lower", the cost that was
-             charged and its receipt; for "read", the instant, the state and the end of any block
+ADJUSTED     for each change: a receipt, how much it freed, or nothing; for "total" and "lower", the
+             cost that was charged and its receipt; for "read", the instant, the state and the end
+             of any block
 DAMAGED      the key, and Lua's message if that may be the cause
 OUT_OF_DATE  the server's time, which a calendar's arguments did not cover
 """
@@ -123,7 +124,9 @@ def _results(limits: Sequence[Limit], changes: Changes, values: list[Any]) -> li
     return values
 
 
-def _result(limit: Limit, change: Change[object], value: Any) -> Receipt | Reading | Charged:
+def _result(limit: Limit, change: Change[object], value: Any) -> object:
+    if isinstance(value, int):
+        return value
     if isinstance(value, bytes):
         return _receipt(limit, value)
     if isinstance(change, Read):

@@ -50,14 +50,16 @@ local function would_delay(standing, queue, tag, terms)
       is_delayed = until_ready <= wait
     else
       local turn, followers = wait_for(count, claim[COST], ahead), 0
-      if until_ready > turn then
+      local is_stalled = until_ready > turn
+      if is_stalled then
         local share = min(share_of(claim, tag, terms), claim[BACKLOG])
         turn, followers = until_ready, max(share - claim[COST], 0)
       end
       local later_turn = wait_for(count, claim[COST], ahead + followers + cost)
       local needs_slots = count.limit[TWIN].is_leased
         and later_turn > 0 and until_ready <= later_turn
-      is_delayed = turn <= wait or later_turn > turn or needs_slots
+      is_delayed = (turn <= wait or later_turn > turn or needs_slots)
+        and not (is_stalled and terms.passes_stalled)
       if is_delayed then
         ahead = ahead + claim[COST]
         wait = wait_for(count, cost, ahead)

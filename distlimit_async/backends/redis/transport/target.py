@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from os import R_OK, access
@@ -13,6 +14,7 @@ from redis.asyncio import ConnectionPool, Redis, RedisCluster
 from redis.asyncio.connection import Connection, SSLConnection, parse_url
 from redis.asyncio.sentinel import SentinelConnectionPool
 
+from distlimit_async._core.passwords import check_password_is_in_place
 from distlimit_async.backends.redis.transport.pool import Pool
 from distlimit_async.errors import BackendMisconfigured
 
@@ -108,14 +110,13 @@ def _from_url(url: str) -> Target:
     written, separator, rest = url.partition("://")
     scheme = re.sub("^valkey", "redis", written.lower())
     if not separator or scheme not in _SCHEMES:
-        found = f"not {written.lower()}://" if separator else "this has no scheme"
+        is_scheme = separator and re.fullmatch(r"[\w+.-]+", written)
+        found = f"not {written.lower()}://" if is_scheme else "this has no scheme"
         raise ValueError(
             f"a Redis URL begins with {'://, '.join(_SCHEMES)}://, or with valkey in place of "
             f"redis; {found}"
         )
-    # The start of such a password would be read as a port, and be printed as one.
-    if re.match(r"[^/?#@]*:[^/?#@]*(#|[/?](?!.*password=)).*@", rest, re.DOTALL):
-        raise ValueError("the /, ? and # of the Redis URL's password must be %-encoded")
+    check_password_is_in_place("Redis", rest)
     base, _, topology = scheme.partition("+")
     if not topology:
         return Target(_parse(f"{scheme}://{rest}"))
@@ -143,10 +144,12 @@ def _from_url(url: str) -> Target:
 
 
 def _parse(url: str) -> dict[str, Any]:
-    try:
-        options, parts = dict(parse_url(url)), urlsplit(url)
-    except ValueError:
-        raise ValueError("the Redis URL has a bad port or option") from None
+    options = None
+    with suppress(ValueError):  # whose message, which may quote a password, must not be chained
+        options = dict(parse_url(url))
+    if options is None:
+        raise ValueError("the Redis URL has a bad port or option")
+    parts = urlsplit(url)
     if parts.scheme != "unix" and parts.path.strip("/") and "db" not in options:
         raise ValueError("the path of a Redis URL must be a database number, like /0")
     if written := options.get("ssl_cert_reqs"):

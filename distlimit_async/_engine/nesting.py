@@ -1,0 +1,242 @@
+"""Calls inside calls: which slots an inner one may use, and whether its wait could ever end.
+
+1. A `throttle` uses the slots that its own task or thread holds on the same count, and takes only
+   what it needs beyond those. They are released when the last of their users has ended.
+2. A generator runs beside its siblings, so it shares only with the one that is running it.
+3. A permit from `acquire` may be meant for another task, so it takes slots of its own. It lends
+   them only if nothing but its taker's own variables can reach it.
+4. A call that holds slots and needs more goes first, or it could wait for one that waits for it.
+"""
+
+import asyncio
+import inspect
+import sys
+import traceback
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable
+from contextlib import suppress
+from contextvars import ContextVar
+from enum import Enum, auto
+from typing import Any, NamedTuple
+from weakref import ref
+
+from distlimit_async._core.forks import restart_after_fork
+from distlimit_async._core.threads import runner_id
+from distlimit_async._core.weak_set import WeakSet
+from distlimit_async._engine.terms import MOST_URGENT
+from distlimit_async._engine.tier import Tier
+from distlimit_async.calls import Call, Cost, Limit
+from distlimit_async.errors import Deadlock
+from distlimit_async.units import FOREVER
+
+
+class Form(Enum):
+    """How slots are held."""
+
+    PERMIT = auto()  # from `acquire`
+    BODY = auto()  # by a `with` statement, a decorated function, or a generator while it runs
+    GENERATOR = auto()  # by a generator, between its items
+
+
+# A throttle sets this for the one `acquire` that it is about to call.
+asking_for: ContextVar[Form] = ContextVar("asking_for", default=Form.PERMIT)
+_holdings: ContextVar[tuple["Holding", ...]] = ContextVar("holdings", default=())
+
+
+class Holding:
+    """One permit's slots, as the calls inside it see them. It does not keep the permit alive."""
+
+    permit: Callable[[], object] = staticmethod(lambda: None)
+    slots: Callable[[], Any] = staticmethod(lambda: None)  # the permit's, as weakly
+    runner: object = None
+
+    def __init__(self, form: Form) -> None:
+        self.form = form
+        self.own: dict[Hashable, int] = {}  # by count
+        self.usable: dict[Hashable, int] = {}  # those too that it has borrowed
+        self.lenders: list[Holding] = []
+        self.borrowers: WeakSet[Holding] = WeakSet()
+        self.is_over = self.is_kept = False
+        self.may_be_closing = False  # An event loop closes a generator that was left, but later.
+        self.when_free: Callable[[], object] | None = None  # a release that waits for borrowers
+
+    def move_here(self) -> None:
+        """Make it the running task's or thread's."""
+        self.runner, holdings = _runner(), _holdings.get()
+        if self not in holdings:
+            _holdings.set((*[each for each in holdings if each.is_held], self))
+
+    def give_back(self) -> None:
+        """It needs what it has borrowed no more."""
+        for lender in self.lenders:
+            lender.borrowers.discard(self)
+            if (release := lender.when_free) and not any(lender.borrowers):
+                release()
+
+    @property
+    def is_held(self) -> bool:
+        return not self.is_over and self.permit() is not None
+
+    def is_surely_its_runners(self) -> bool:
+        """Ask this on that runner."""
+        if self.form is Form.PERMIT and not self.is_kept:
+            self.is_kept = _is_only_in_own_variables(self.permit)
+        return self.form is not Form.PERMIT or self.is_kept
+
+
+class _Need(NamedTuple):
+    limit: Limit
+    slots: int
+
+
+class Nest:
+    """One call that has slots among its limits, from when it asks until it is admitted."""
+
+    def __init__(self, tier: Tier, call: Call, cost: Cost) -> None:
+        self.call, self.cost, self.holding = call, cost, Holding(asking_for.get())
+        asking_for.set(Form.PERMIT)
+        self._policy, store = tier.policy, tier.gate.backend.address
+        limits = tier.gate.counts.limits
+        self._counts = {
+            i: (store, limits[i].identity, call.keys[i]) for i in tier.policy.slot_limits
+        }
+        self.needs: dict[Hashable, _Need] = {}
+        self.stuck: list[Holding] = []  # which cannot be released while it waits
+
+    def enter(self) -> None:
+        """Borrow what can be borrowed, and change `call` and `cost` to ask for the rest.
+
+        Raises:
+            Deadlock: The rest can never come free.
+        """
+        around = [each for each in _holdings.get() if each.is_held]
+        if around:
+            runner = _runner()
+            mine = [h for h in around if h.runner == runner and h.is_surely_its_runners()]
+            self._borrow(mine)
+            self.stuck = [each for each in mine if not each.may_be_closing]
+            self.stuck += [h for h in around if h.form is Form.BODY and _awaits_us(h.runner)]
+        costs, terms = self.call.costs, self.call.terms
+        if terms.waits and not any(costs[index] for index in self._counts):
+            self.call = self.call.with_terms(terms._replace(passes_stalled=True))
+        elif terms.waits and self.stuck:
+            limits = self._policy.limits
+            self.needs = {
+                c: _Need(limits[i], costs[i]) for i, c in self._counts.items() if costs[i]
+            }
+            if any(count in each.own for each in self.stuck for count in self.needs):
+                self.call = self.call.with_terms(terms._replace(priority=MOST_URGENT))
+            if terms.max_wait >= FOREVER:
+                _waits.add(self)
+
+    def admitted(self, permit: object, taken: Iterable[int]) -> None:
+        """`taken` has the indexes of the limits under which it has got slots."""
+        _waits.remove(self)
+        holding = self.holding
+        for index in filter(self._counts.__contains__, taken):
+            count, slots = self._counts[index], self.call.costs[index]
+            holding.own[count], holding.usable[count] = slots, slots + holding.usable.get(count, 0)
+        holding.permit = ref(permit)
+        holding.move_here()
+
+    def abandon(self) -> None:
+        _waits.remove(self)
+        self.holding.is_over = True
+        self.holding.give_back()
+
+    def _borrow(self, mine: list[Holding]) -> None:
+        holding, call, costs = self.holding, self.call, list(self.call.costs)
+        if holding.form is Form.PERMIT:
+            return
+        if holding.form is Form.GENERATOR:
+            mine = [h for h in mine if h.form is not Form.GENERATOR and not any(h.borrowers)]
+        if not call.terms.waits:  # It cannot hang, so a permit is left to itself.
+            mine = [each for each in mine if each.form is not Form.PERMIT]
+        for index, count in self._counts.items():
+            lender = max(mine, key=lambda each: each.usable.get(count, 0), default=None)
+            if lender and costs[index] and count in lender.usable:
+                holding.lenders.append(lender)
+                lender.borrowers.add(holding)
+                holding.usable[count] = lender.usable[count]
+                costs[index] = max(costs[index] - lender.usable[count], 0)
+        if holding.lenders:
+            self.call = Call(call.keys, tuple(costs), call.terms, call.key, call.tenant, call.began)
+            self.cost = dict(zip(self._policy.strategies, costs, strict=True))
+
+
+class _Waits:
+    """This process's calls that hold slots, and would wait for more without end."""
+
+    def __init__(self) -> None:
+        self._start_afresh()
+        restart_after_fork(self)
+
+    def add(self, nest: Nest) -> None:
+        """Suppose that every other holder ends, and then each of these that finds room."""
+        self._nests.add(nest)
+        waiting = self._nests.copy()
+        while nest in waiting:
+            held: Counter[Hashable] = Counter()
+            for holding in {
+                holding for each in waiting for holding in each.stuck if holding.is_held
+            }:
+                held.update(holding.own)
+            blocked = {each for each in waiting if _lacking(each, held)}
+            if blocked == waiting and (need := _lacking(nest, held)):
+                raise Deadlock(
+                    f"this call would wait for ever: it needs {need.slots} of the "
+                    f"{need.limit.strategy.capacity} slots of limit {need.limit.name!r}, and too "
+                    "many are held by callers that are themselves waiting, its own among them. Use "
+                    "throttle() in the same task or thread, which shares the slots that it is in; "
+                    f"or take enough at the start; or give it cost={{{need.limit.name!r}: 0}}"
+                )
+            waiting = blocked
+
+    def remove(self, nest: Nest) -> None:
+        self._nests.discard(nest)
+
+    def _start_afresh(self) -> None:
+        self._nests: set[Nest] = set()
+        _holdings.set(())  # A forked child does not hold its parent's slots.
+
+
+_waits = _Waits()
+
+
+def _lacking(nest: Nest, held: Counter[Hashable]) -> _Need | None:
+    for count, need in nest.needs.items():
+        if 0 < need.limit.strategy.capacity < held[count] + need.slots:
+            return need
+    return None
+
+
+def _runner() -> object:
+    """The task if there is one, as a `Limiter` may be used in one too; or else the thread."""
+    if asyncio._get_running_loop():
+        return asyncio.current_task() or runner_id()
+    if trio := sys.modules.get("trio"):
+        with suppress(RuntimeError):
+            return trio.lowlevel.current_task()
+    return runner_id()
+
+
+def _awaits_us(runner: object) -> bool:
+    """Whether that task is waiting for the running one: directly, or by `gather` or a group."""
+    awaited: Any = getattr(runner, "_fut_waiter", None)
+    if awaited is None or not asyncio._get_running_loop() or not (task := asyncio.current_task()):
+        return False
+    groups = [
+        getattr(each, "__self__", None) for each, _ in getattr(task, "_callbacks", None) or ()
+    ]
+    by_group = [getattr(group, "_on_completed_fut", None) for group in groups]
+    return awaited in (task, *by_group) or task in getattr(awaited, "_children", ())
+
+
+def _is_only_in_own_variables(permit: Callable[[], object]) -> bool:
+    """Whether every reference to it is a plain variable of the functions that are running here."""
+    references, variables = sys.getrefcount(permit()) - 1, 0
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        code, values = frame.f_code, frame.f_locals
+        names = set(code.co_varnames) - set(code.co_cellvars)  # A closure may be another's.
+        variables += sum(values.get(name) is permit() for name in names)
+    return references == variables
