@@ -69,8 +69,8 @@ class Permit(Decision):
 
         More is charged now, fit or not. Less gives back only what of this very charge still
         counts. It is safe in a cancelled task's `finally`. An outage is logged, not raised, and
-        to settle again afterwards never charges twice. It cannot know of a `refund` for the same
-        call, so use one or the other.
+        to settle again afterwards never charges twice. A `refund` names no call, so it
+        comes on top of this.
 
         Args:
             cost: The total, or totals by limit name. A limit that is left out keeps its cost.

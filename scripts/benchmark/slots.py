@@ -209,7 +209,33 @@ def _server_cpu(client: Redis) -> float:
     return float(info["used_cpu_sys"] + info["used_cpu_user"])
 
 
+async def paced_jobs(url: str, slots: int | None) -> AsyncIterator[Any]:
+    """A job: yield how many calls a second 50 tasks get."""
+    from distlimit_async import AsyncLimiter, Concurrency, LeakyBucket, RedisBackend
+
+    limits = [LeakyBucket(100, 1), *([Concurrency(slots)] if slots else [])]
+    limiter, instants = AsyncLimiter(limits, RedisBackend(url), name=f"paced {slots}"), []
+
+    async def keep_calling() -> None:
+        while True:
+            async with limiter:
+                instants.append(time.time())
+
+    start = time.time() + 1
+    await run_until(start + 4, [keep_calling() for _ in range(50)])
+    yield sum(start <= at < start + 4 for at in instants) / 4
+
+
+def spare(url: str) -> Rows:
+    with Proxy(urlsplit(url).port, delay=0.004) as proxy:
+        for slots, title in (None, "with no slots"), (1_000, "beside 1,000 slots"):
+            with Worker(paced_jobs, proxy.url, slots) as worker:
+                measure = f"50 tasks under a leaky bucket of 100 a second, 4 ms from Redis, {title}"
+                yield [measure, f"{worker.step():.0f} a second"]
+
+
 CASES = {
+    "spare": spare,
     "jobs": busy,
     "handover": handover,
     "killed": killed,

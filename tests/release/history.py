@@ -153,8 +153,9 @@ class History:
     def _new_total(self, side, call):
         cost = self._cost([0, 0, 1, 2, 3, 4, 7, 14])
         totals = cost if self.rule.rates else {None: cost}
-        if "up" not in self.settled_for_others[side] and side != call.side:
-            totals = {name: call.totals[name] + 1 for name in totals}
+        if side != call.side and (missing := {"up", "down"} - self.settled_for_others[side]):
+            change = 1 if "up" in missing else -1
+            totals = {name: max(call.totals[name] + change, 0) for name in totals}
         # 1.1.0 charges again for what a lower total could no longer give back.
         if call.raises == MOST_RAISES or call.was_lowered:
             totals = {name: min(total, call.totals[name]) for name, total in totals.items()}

@@ -9,6 +9,7 @@ import pytest
 
 from distlimit_async import AsyncLimiter, MemoryBackend, RedisBackend, TokenBucket
 from tests.support.servers import wait_until
+from tests.waiting.crowd import idle
 
 LOOPS = {
     "asyncio": {"backend": "asyncio"},
@@ -112,3 +113,19 @@ def test_a_loop_that_is_closed_under_its_waiters_does_not_shut_the_key(clock):
     assert limiter.waiters == 0
     del tasks
     gc.collect()
+
+
+async def test_a_waiter_behind_one_whose_loop_was_closed_goes_on_with_no_other_call(clock):
+    limiter = AsyncLimiter("1/minute", MemoryBackend(clock=clock), name="test")
+    await limiter.acquire()
+    other = asyncio.new_event_loop()
+    stranded = other.create_task(limiter.acquire())
+    stranded._log_destroy_pending = False
+    await asyncio.to_thread(other.run_until_complete, asyncio.sleep(0))
+    waiter = asyncio.create_task(limiter.acquire())
+    await idle()
+    other.close()
+    for _ in range(64):
+        clock.advance(1)
+        await idle()
+    assert waiter.result().waited <= 62

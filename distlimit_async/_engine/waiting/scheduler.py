@@ -84,6 +84,8 @@ class Scheduler:
         self._max_waiters, self._queues = max_waiters, Queues(backend)
         self.waiters = self._queues.waiters.keys()  # It may be tested without the lock.
         self._outage_since: int | None = None
+        self.spans_loops = False  # Its waiters are on several event loops, of which one may close.
+        self._loop_id = 0
         self._closed_at = 0  # Calls that came before the backend was closed do not wait.
         self._start_afresh()
         restart_after_fork(self)
@@ -134,6 +136,9 @@ class Scheduler:
         if not is_charged and self._is_full(waiter.tier.policy, waiter.call):
             return False
         binding = answer.turn.binding if answer and answer.turn and not is_charged else None
+        loop = waiter.wakeup.loop
+        self.spans_loops = bool(self.waiters) and (self.spans_loops or id(loop) != self._loop_id)
+        self._loop_id = id(loop)
         self._queues.enter(waiter, QUEUED if answer is None else ASKING, binding)
         return True
 
@@ -141,6 +146,8 @@ class Scheduler:
     def begin_asking(self, waiter: Waiter, now: int) -> Call | None:
         """If the waiter may ask now, return its call with the terms on which it does."""
         self._follow_update(waiter)
+        if self.spans_loops and waiter in self.waiters:
+            self._queues.drop_abandoned(self._queues.of(waiter)[1])
         if waiter.error is None and waiter.arrival < self._closed_at:
             waiter.error = BackendUnavailable("the backend was closed while the call waited")
         if waiter.error is not None or not self._may_ask(waiter, now):

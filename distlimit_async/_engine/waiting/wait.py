@@ -13,9 +13,10 @@ from distlimit_async._engine.waiting.scheduler import Scheduler
 from distlimit_async._engine.waiting.waiter import ADMITTED, BOOKED, SLEEPING, Waiter
 from distlimit_async.calls import Answer, Call, Terms
 from distlimit_async.errors import Deadlock
-from distlimit_async.units import SECOND
+from distlimit_async.units import FOREVER, SECOND
 
 _TIME_TO_CATCH_UP = SECOND  # for which a waiter that has slept past its deadline may stay
+_LOOK_AHEAD_EVERY = 2 * SECOND
 
 _log = logging.getLogger("distlimit_async")
 
@@ -104,8 +105,10 @@ async def _until_next_ask(scheduler: Scheduler, waiter: Waiter) -> Call:
                 "this call would wait for ever: the clock is a ManualClock, and no other thread is "
                 "there to advance it; advance it before the call, or pass max_wait=0"
             )
-        too_late = None if last_moment is None else last_moment + 1
-        await waiter.wakeup.sleep(clock, waiter.ask_at if waiter.phase is SLEEPING else too_late)
+        until = None if last_moment is None else last_moment + 1
+        if scheduler.spans_loops:  # Nothing tells it if the loop of one before it is closed.
+            until = min(now + _LOOK_AHEAD_EVERY, until or now + FOREVER)
+        await waiter.wakeup.sleep(clock, waiter.ask_at if waiter.phase is SLEEPING else until)
         waiter.check_process()
 
 

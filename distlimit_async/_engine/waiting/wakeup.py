@@ -49,6 +49,11 @@ class Wakeup(ABC):
         """Return when a waiter may take its next step: see budget.py."""
 
     @property
+    def loop(self) -> object:
+        """The event loop that it sleeps on, if any."""
+        return None
+
+    @property
     def abandoned(self) -> bool:
         """Whether the sleeper will never run again."""
         return False
@@ -113,6 +118,10 @@ class TaskWakeup(Wakeup):
             budget.defer((later := cls()).wake)
             await later._sleep(None)
         budget.spend()
+
+    @property
+    def loop(self) -> object:
+        return self._loop
 
     @property
     def abandoned(self) -> bool:
