@@ -21,7 +21,8 @@ _stand_in_backends: WeakSet[Backend] = WeakSet()  # which an inner `isolated` re
 def isolated(*limiters: BaseLimiter, clock: ManualClock | None = None) -> Iterator[ManualClock]:
     """Point limiters and their tiers at fresh memory backends, and yield the clock they run on.
 
-    Those that shared a backend still share one. On leaving, each has its own backend again.
+    Those that shared a backend still share one. On leaving, each has its own backend and its
+    own limits again.
 
     Args:
         limiters: Left out, every limiter, also those that are made meanwhile.
@@ -64,6 +65,7 @@ def isolated(*limiters: BaseLimiter, clock: ManualClock | None = None) -> Iterat
 
     for limiter in limiters or every_limiter:
         stand_in(limiter._engine)
+    before = {each: (each._tier, each._plan) for each in every_limiter if each._engine in stand_ins}
     _move(stand_ins)
     isolations.append(stand_in_for_new)
     try:
@@ -71,6 +73,8 @@ def isolated(*limiters: BaseLimiter, clock: ManualClock | None = None) -> Iterat
     finally:
         isolations.remove(stand_in_for_new)
         _move({stand_in: engine for engine, stand_in in stand_ins.items()})
+        for limiter, (tier, plan) in before.items():
+            limiter._tier, limiter._plan = limiter._engine.tiers.for_policy(tier.policy), plan
 
 
 def _move(engines: dict[Engine, Engine]) -> None:

@@ -127,3 +127,14 @@ def test_a_blocking_wait_that_nobody_could_end_is_an_error():
                 print("ManualClock" in str(error), limiter.waiters)
     """
     assert run(program) == ["True", "0"]
+
+
+def test_an_update_made_in_isolation_ends_with_it():
+    free = Limiter({"rate": "2/minute", "quota": "10/day"})
+    pro = free.with_amounts({"quota": 50})
+    with isolated():
+        free.update({"rate": "5/minute"})
+        assert pro.peek().remaining == 5
+    assert free.peek().remaining == pro.peek().remaining == 2
+    free.update({"rate": "3/minute"})
+    assert pro.peek().remaining == 3

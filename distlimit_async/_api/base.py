@@ -70,8 +70,7 @@ class BaseLimiter:
             )
         if backend is not None and not isinstance(backend, Backend):
             raise TypeError(
-                "backend must be made with MemoryBackend(), RedisBackend(url) or "
-                "backend_from_url(url), not be "
+                "backend must be an object such as backend_from_url(url) returns, not "
                 f"{backend if isinstance(backend, type) else type(backend)}"  # a URL has a password
             )
         if backend is not None and name is None:

@@ -6,9 +6,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 from weakref import ref
 
-import anyio
-
 from distlimit_async._api.adaptive import AdaptiveCost
+from distlimit_async._core.runners import current_runner
 from distlimit_async._core.threads import runner_id, unpatched
 from distlimit_async._engine.blocking import BlockingPermit
 from distlimit_async._engine.permit import Permit, holds_slots
@@ -101,7 +100,7 @@ class AsyncContext(_Context[Permit]):
     async def __aenter__(self) -> Permit:
         permit = await self._acquire_on_entry()
         if self._bodies or self._adaptive or holds_slots(permit):
-            self._record(anyio.get_current_task().id, permit)
+            self._record(id(current_runner()), permit)
         else:
             self._unrecorded += 1
         return permit
@@ -109,7 +108,7 @@ class AsyncContext(_Context[Permit]):
     async def __aexit__(self, kind: object, error: object, traceback: object) -> None:
         if self._bodies is None:
             self._unrecorded -= 1
-        elif permit := self._leave(self._bodies, anyio.get_current_task().id, kind is None):
+        elif permit := self._leave(self._bodies, id(current_runner()), kind is None):
             await permit.release()
 
 

@@ -1,5 +1,6 @@
 """A throttled generator: it is charged at its first item, and holds its slots until it ends."""
 
+import sys
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from contextlib import AbstractContextManager
 from typing import Any
@@ -12,18 +13,18 @@ from distlimit_async._engine.permit import Permit, holds_slots
 class _Turn:
     """While the generator itself runs, its slots are those of whoever has resumed it."""
 
-    def __init__(self, permit: Permit, is_async: bool) -> None:
-        self._is_async = is_async
+    def __init__(self, permit: Permit, async_frame: int | None = None) -> None:
+        self._async_frame = async_frame
         self._holding = permit._slots.holding if holds_slots(permit) and permit._slots else None
 
     def __enter__(self) -> None:
         if self._holding:
-            self._holding.form, self._holding.may_be_closing = Form.BODY, False
+            self._holding.form, self._holding.paused_frame = Form.BODY, None
             self._holding.move_here()
 
     def __exit__(self, *_: object) -> None:
         if self._holding:
-            self._holding.form, self._holding.may_be_closing = Form.GENERATOR, self._is_async
+            self._holding.form, self._holding.paused_frame = Form.GENERATOR, self._async_frame
 
 
 def held(
@@ -33,7 +34,7 @@ def held(
 ) -> Generator[Any, Any, Any]:
     """What `yield from generator` would do."""
     try:
-        turn, resume, value = _Turn(permit, is_async=False), generator.send, None
+        turn, resume, value = _Turn(permit), generator.send, None
         with timing:
             while True:
                 try:
@@ -63,7 +64,7 @@ def held_async(
     async def throttled(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
         generator, permit = function(*args, **kwargs), await acquire(args, kwargs)
         try:
-            turn, resume, value = _Turn(permit, is_async=True), generator.asend, None
+            turn, resume, value = _Turn(permit, id(sys._getframe())), generator.asend, None
             with timing():
                 while True:
                     try:

@@ -13,6 +13,7 @@ from distlimit_async._engine.blocking import BlockingPermit
 from distlimit_async._engine.nesting import Form
 from distlimit_async._engine.permit import Permit, holds_slots
 from distlimit_async._engine.terms import check_terms
+from distlimit_async._engine.tier import Tier
 from distlimit_async.calls import Cost, Key
 from distlimit_async.units import Duration
 
@@ -24,6 +25,8 @@ Acquired = TypeVar("Acquired", covariant=True)  # a permit for blocking code, el
 
 
 class Acquirer(HasLimits, Protocol[Acquired]):
+    _tier: Tier
+
     def acquire(
         self,
         key: Key,
@@ -77,7 +80,11 @@ class _Throttle(Generic[Acquired]):
         tenant, weight = self._tenant, self._weight
         if isinstance(cost, AdaptiveCost):
             cost = cost.cost(cost.endpoint or endpoint, self._limiter)
-        return self._limiter._for_a(form, self._limiter.acquire)(
+        limiter = self._limiter
+        acquire = limiter.acquire
+        if limiter._tier.policy.slot_limits:
+            acquire = limiter._for_a(form, acquire)
+        return acquire(
             value_of(key) if callable(key) else key,
             cost=value_of(cost) if callable(cost) else cost,
             max_wait=self._max_wait,

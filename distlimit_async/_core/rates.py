@@ -63,6 +63,8 @@ def parse_rates(text: str) -> list[tuple[int, float]]:
 def _parse_rate(text: str) -> tuple[int, float]:
     if re.fullmatch(r"\d+(\.\d+)?", text):
         raise ValueError(f"it has no period; if it is for each second, write '{text}/s'")
+    if text.count("/") > 1 and "," in text:
+        raise ValueError("its comma may be part of a number; put ';' between two rates")
     if not (rate := _RATE.fullmatch(text)):
         raise ValueError("write it like '100/minute', '100 per minute' or '5/30s'")
     amount = Fraction(rate["amount"].replace(",", ""))

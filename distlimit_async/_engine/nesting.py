@@ -8,20 +8,20 @@
 4. A call that holds slots and needs more goes first, or it could wait for one that waits for it.
 """
 
-import asyncio
-import inspect
-import sys
-import traceback
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
-from contextlib import suppress
 from contextvars import ContextVar
 from enum import Enum, auto
 from typing import Any, NamedTuple
 from weakref import ref
 
 from distlimit_async._core.forks import restart_after_fork
-from distlimit_async._core.threads import runner_id
+from distlimit_async._core.runners import (
+    awaits_us,
+    current_runner,
+    is_kept_by,
+    kept_async_generators,
+)
 from distlimit_async._core.weak_set import WeakSet
 from distlimit_async._engine.terms import MOST_URGENT
 from distlimit_async._engine.tier import Tier
@@ -57,12 +57,14 @@ class Holding:
         self.lenders: list[Holding] = []
         self.borrowers: WeakSet[Holding] = WeakSet()
         self.is_over = self.is_kept = False
-        self.may_be_closing = False  # An event loop closes a generator that was left, but later.
+        # The frame's id, while an async generator is between its items. If it has been dropped,
+        # its event loop is about to close it.
+        self.paused_frame: int | None = None
         self.when_free: Callable[[], object] | None = None  # a release that waits for borrowers
 
     def move_here(self) -> None:
         """Make it the running task's or thread's."""
-        self.runner, holdings = _runner(), _holdings.get()
+        self.runner, holdings = current_runner(), _holdings.get()
         if self not in holdings:
             _holdings.set((*[each for each in holdings if each.is_held], self))
 
@@ -78,9 +80,9 @@ class Holding:
         return not self.is_over and self.permit() is not None
 
     def is_surely_its_runners(self) -> bool:
-        """Ask this on that runner."""
+        """Ask this on that runner, or in a task that it awaits."""
         if self.form is Form.PERMIT and not self.is_kept:
-            self.is_kept = _is_only_in_own_variables(self.permit)
+            self.is_kept = is_kept_by(self.runner, self.permit)
         return self.form is not Form.PERMIT or self.is_kept
 
 
@@ -111,19 +113,20 @@ class Nest:
         """
         around = [each for each in _holdings.get() if each.is_held]
         if around:
-            runner = _runner()
+            runner = current_runner()
             mine = [h for h in around if h.runner == runner and h.is_surely_its_runners()]
             self._borrow(mine)
-            self.stuck = [each for each in mine if not each.may_be_closing]
-            self.stuck += [h for h in around if h.form is Form.BODY and _awaits_us(h.runner)]
+            paused = [each for each in mine if each.paused_frame]
+            self.stuck = [each for each in mine if each not in paused]
+            if paused and _lacking(self._needs(), _held_by(mine)):
+                self.stuck += _kept_generators(paused)
+            above = [h for h in around if h.form is not Form.GENERATOR and awaits_us(h.runner)]
+            self.stuck += [each for each in above if each.is_surely_its_runners()]
         costs, terms = self.call.costs, self.call.terms
         if terms.waits and not any(costs[index] for index in self._counts):
             self.call = self.call.with_terms(terms._replace(passes_stalled=True))
         elif terms.waits and self.stuck:
-            limits = self._policy.limits
-            self.needs = {
-                c: _Need(limits[i], costs[i]) for i, c in self._counts.items() if costs[i]
-            }
+            self.needs = self._needs()
             if any(count in each.own for each in self.stuck for count in self.needs):
                 self.call = self.call.with_terms(terms._replace(priority=MOST_URGENT))
             if terms.max_wait >= FOREVER:
@@ -143,6 +146,10 @@ class Nest:
         _waits.remove(self)
         self.holding.is_over = True
         self.holding.give_back()
+
+    def _needs(self) -> dict[Hashable, _Need]:
+        limits, costs = self._policy.limits, self.call.costs
+        return {c: _Need(limits[i], costs[i]) for i, c in self._counts.items() if costs[i]}
 
     def _borrow(self, mine: list[Holding]) -> None:
         holding, call, costs = self.holding, self.call, list(self.call.costs)
@@ -176,13 +183,9 @@ class _Waits:
         self._nests.add(nest)
         waiting = self._nests.copy()
         while nest in waiting:
-            held: Counter[Hashable] = Counter()
-            for holding in {
-                holding for each in waiting for holding in each.stuck if holding.is_held
-            }:
-                held.update(holding.own)
-            blocked = {each for each in waiting if _lacking(each, held)}
-            if blocked == waiting and (need := _lacking(nest, held)):
+            held = _held_by({holding for each in waiting for holding in each.stuck})
+            blocked = {each for each in waiting if _lacking(each.needs, held)}
+            if blocked == waiting and (need := _lacking(nest.needs, held)):
                 raise Deadlock(
                     f"this call would wait for ever: it needs {need.slots} of the "
                     f"{need.limit.strategy.capacity} slots of limit {need.limit.name!r}, and too "
@@ -203,40 +206,18 @@ class _Waits:
 _waits = _Waits()
 
 
-def _lacking(nest: Nest, held: Counter[Hashable]) -> _Need | None:
-    for count, need in nest.needs.items():
+def _held_by(holdings: Iterable[Holding]) -> Counter[Hashable]:
+    return sum((Counter(each.own) for each in holdings if each.is_held), Counter())
+
+
+def _lacking(needs: dict[Hashable, _Need], held: Counter[Hashable]) -> _Need | None:
+    for count, need in needs.items():
         if 0 < need.limit.strategy.capacity < held[count] + need.slots:
             return need
     return None
 
 
-def _runner() -> object:
-    """The task if there is one, as a `Limiter` may be used in one too; or else the thread."""
-    if asyncio._get_running_loop():
-        return asyncio.current_task() or runner_id()
-    if trio := sys.modules.get("trio"):
-        with suppress(RuntimeError):
-            return trio.lowlevel.current_task()
-    return runner_id()
-
-
-def _awaits_us(runner: object) -> bool:
-    """Whether that task is waiting for the running one: directly, or by `gather` or a group."""
-    awaited: Any = getattr(runner, "_fut_waiter", None)
-    if awaited is None or not asyncio._get_running_loop() or not (task := asyncio.current_task()):
-        return False
-    groups = [
-        getattr(each, "__self__", None) for each, _ in getattr(task, "_callbacks", None) or ()
-    ]
-    by_group = [getattr(group, "_on_completed_fut", None) for group in groups]
-    return awaited in (task, *by_group) or task in getattr(awaited, "_children", ())
-
-
-def _is_only_in_own_variables(permit: Callable[[], object]) -> bool:
-    """Whether every reference to it is a plain variable of the functions that are running here."""
-    references, variables = sys.getrefcount(permit()) - 1, 0
-    for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        code, values = frame.f_code, frame.f_locals
-        names = set(code.co_varnames) - set(code.co_cellvars)  # A closure may be another's.
-        variables += sum(values.get(name) is permit() for name in names)
-    return references == variables
+def _kept_generators(paused: list[Holding]) -> list[Holding]:
+    """Those whose generators only the running task's variables refer to, so nobody will close."""
+    by_frame = {each.paused_frame: each for each in paused}
+    return [by_frame[frame] for frame in kept_async_generators() if frame in by_frame]

@@ -156,3 +156,37 @@ def test_one_that_outlives_the_throttle_that_it_began_in_keeps_the_slot():
     with ThreadPoolExecutor(1) as another_thread:
         assert another_thread.submit(list, stream).result(30) == [2]
     assert limiter.peek()
+
+
+async def test_a_stream_that_its_task_still_has_is_not_waited_for():
+    limiter = AsyncLimiter(Concurrency(1))
+
+    @limiter
+    async def numbers():
+        yield 1
+        yield 2
+
+    async with asyncio.timeout(5):
+        first = numbers()
+        assert await anext(first) == 1
+        with pytest.raises(Deadlock):
+            await anext(numbers())
+        await first.aclose()
+        assert [number async for number in numbers()] == [1, 2]
+
+
+async def test_one_that_another_task_has_too_is_waited_for():
+    limiter = AsyncLimiter(Concurrency(1))
+
+    @limiter
+    async def numbers():
+        yield 1
+        yield 2
+
+    async def read(stream):
+        return [number async for number in stream]
+
+    first = numbers()
+    assert await anext(first) == 1
+    rest = asyncio.create_task(read(first))
+    assert await read(numbers()) == [1, 2] and await rest == [2]

@@ -277,3 +277,22 @@ async def test_a_holder_waits_for_a_rate_alone_behind_none_that_lack_a_slot(make
         await crowd.run(2.5)
         assert paced.result().waited <= 60.5 and not waiter.done()
     waiter.cancel()
+
+
+@async_only
+async def test_children_of_a_task_that_keeps_the_only_permit_get_an_error(make):
+    limiter = make(Concurrency(1))
+    child = limiter(asyncio.sleep)
+    permit = await limiter.acquire()
+    async with asyncio.timeout(5):
+        errors = await asyncio.gather(child(0), child(0), return_exceptions=True)
+    assert list(map(type, errors)) == [Deadlock, Deadlock]
+    await permit.release()
+
+
+@async_only
+async def test_but_they_wait_if_one_of_them_has_been_given_the_permit(make):
+    limiter = make(Concurrency(1))
+    permit = await limiter.acquire()
+    done = await asyncio.gather(limiter(asyncio.sleep)(0, "done"), permit.release())
+    assert done[0] == "done"
