@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
 from types import MappingProxyType
 from typing import Any, NamedTuple, Self, TypeVar, cast
 
@@ -216,7 +215,7 @@ class BaseLimiter:
         """`acquire`, as a throttle calls it."""
         if not self._tier.policy.slot_limits:
             return acquire
-        return cast(Function, partial(self._engine.asking_for, form, acquire))
+        return cast(Function, self._engine.asking_for(form, acquire))
 
     def _start(self, engine: Engine, policy: Policy) -> None:
         """Set up a limiter that may be its engine's first."""

@@ -9,7 +9,7 @@ from distlimit_async._api.limiter import AsyncLimiter
 from distlimit_async._api.throttle import BlockingThrottle, P, R
 from distlimit_async._core.stepping import blocking, run_blocking
 from distlimit_async._engine.blocking import BlockingEngine, BlockingPermit
-from distlimit_async._engine.nesting import Form
+from distlimit_async._engine.nesting import Form, asking_for
 from distlimit_async.calls import Cost, Key
 from distlimit_async.decision import Decision
 from distlimit_async.units import Duration
@@ -133,7 +133,11 @@ class Limiter(BaseLimiter, BlockingContext):
         return BlockingThrottle(self, key, cost, max_wait, priority, tenant, weight)
 
     def _acquire_on_entry(self) -> BlockingPermit:
-        return self._for_a(Form.BODY, self.acquire)()
+        try:
+            return self._for_a(Form.BODY, self.acquire)()
+        except BaseException:
+            asking_for.set(Form.PERMIT)
+            raise
 
     def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
         return self.throttle()(function)

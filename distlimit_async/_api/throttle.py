@@ -10,7 +10,7 @@ from distlimit_async._api.adaptive import AdaptiveCost, HasLimits
 from distlimit_async._api.context import AsyncContext, BlockingContext
 from distlimit_async._api.generators import held, held_async
 from distlimit_async._engine.blocking import BlockingPermit
-from distlimit_async._engine.nesting import Form
+from distlimit_async._engine.nesting import Form, asking_for
 from distlimit_async._engine.permit import Permit, holds_slots
 from distlimit_async._engine.terms import check_terms
 from distlimit_async._engine.tier import Tier
@@ -80,18 +80,22 @@ class _Throttle(Generic[Acquired]):
         tenant, weight = self._tenant, self._weight
         if isinstance(cost, AdaptiveCost):
             cost = cost.cost(cost.endpoint or endpoint, self._limiter)
-        limiter = self._limiter
-        acquire = limiter.acquire
-        if limiter._tier.policy.slot_limits:
-            acquire = limiter._for_a(form, acquire)
-        return acquire(
-            value_of(key) if callable(key) else key,
-            cost=value_of(cost) if callable(cost) else cost,
-            max_wait=self._max_wait,
-            priority=value_of(priority) if callable(priority) else priority,
-            tenant=value_of(tenant) if callable(tenant) else tenant,
-            weight=value_of(weight) if callable(weight) else weight,
-        )
+        key = value_of(key) if callable(key) else key
+        cost = value_of(cost) if callable(cost) else cost
+        priority = value_of(priority) if callable(priority) else priority
+        tenant = value_of(tenant) if callable(tenant) else tenant
+        weight = value_of(weight) if callable(weight) else weight
+        limiter, max_wait = self._limiter, self._max_wait
+        try:
+            acquire = limiter.acquire
+            if limiter._tier.policy.slot_limits:
+                acquire = limiter._for_a(form, acquire)
+            return acquire(
+                key, cost=cost, max_wait=max_wait, priority=priority, tenant=tenant, weight=weight
+            )
+        except BaseException:
+            asking_for.set(Form.PERMIT)
+            raise
 
     def _for_generator(self, endpoint: str, args: Any, kwargs: Any) -> Acquired:
         return self._acquire(lambda given: given(*args, **kwargs), endpoint, Form.GENERATOR)

@@ -68,13 +68,13 @@ class BlockingEngine(Engine):
     permit_type, wakeup_type = BlockingPermit, ThreadWakeup
 
     @staticmethod
-    def asking_for(form: Form, acquire: Callable[..., Any], *args: Any, **terms: Any) -> Any:
-        try:
-            asking_for.set(form)
-            return acquire(*args, **terms)
-        except BaseException:
-            asking_for.set(Form.PERMIT)
-            raise
+    def asking_for(form: Form, acquire: Callable[..., Any]) -> Callable[..., Any]:
+        """The caller calls it at once, and resets `asking_for` if it raises.
+
+        A wrapper would pass the permit through C, where an interrupt could lose it.
+        """
+        asking_for.set(form)
+        return acquire
 
     @staticmethod
     def prepare(backend: Backend, limits: Sequence[Limit]) -> Counts:

@@ -90,14 +90,18 @@ class Engine:
             raise
 
     @staticmethod
-    async def asking_for(form: Form, acquire: Callable[..., Any], *args: Any, **terms: Any) -> Any:
-        """Call a limiter's `acquire`, which a subclass may override, on behalf of a throttle."""
-        try:
-            asking_for.set(form)
-            return await acquire(*args, **terms)
-        except BaseException:
-            asking_for.set(Form.PERMIT)
-            raise
+    def asking_for(form: Form, acquire: Callable[..., Any]) -> Callable[..., Any]:
+        """A limiter's `acquire`, which a subclass may override, as a throttle calls it."""
+
+        async def on_its_behalf(*args: Any, **terms: Any) -> Any:
+            try:
+                asking_for.set(form)
+                return await acquire(*args, **terms)
+            except BaseException:
+                asking_for.set(Form.PERMIT)
+                raise
+
+        return on_its_behalf
 
     async def acquire(
         self, limiter: HasTier, tier: Tier, call: Call, cost: Cost, nest: Nest | None = None

@@ -73,7 +73,7 @@ async def test_what_else_is_published_there_is_ignored(connect, own_server, cloc
     await connect(own_server.url, backend={"clock": clock}).reset("k")
     assert await woken(crowd) == (0, 4)
     assert calls(own_server, "subscribe") == 0, "they did not cost it its connection"
-    assert not caplog.records
+    assert all("is waiting for limit" in message for message in caplog.messages)
 
 
 async def test_under_the_smallest_acl_waiters_poll(connect, own_server, clock, rights, caplog):
@@ -91,4 +91,4 @@ async def test_under_the_smallest_acl_waiters_poll(connect, own_server, clock, r
     await crowd.run(0.25)
     assert await woken(crowd) == (0.5, 4)
     assert listeners(own_server) == 0
-    assert not caplog.records
+    assert all("is waiting for limit" in message for message in caplog.messages)

@@ -67,14 +67,14 @@ def test_errors_share_a_base(name):
 
 
 async def test_a_shadow_counts_as_usual_but_lets_every_call_through(make):
-    shadow = make("2/minute", shadow=True)
+    shadow = make("2/minute", name="tried", shadow=True)  # No other test leaves it a live twin.
     decisions = [await shadow.try_acquire("k") for _ in range(3)]
     assert [(bool(each), each.shadowed) for each in decisions] == [
         (True, False),
         (True, False),
         (True, True),
     ]
-    real = make("2/minute")  # It takes over what the shadow has stored.
+    real = make("2/minute", name="tried")  # It takes over what the shadow has stored.
     await real.refund("k", cost=1)
     assert await remaining(real) == {"1m": 1}  # The third call was not charged.
 
