@@ -134,7 +134,7 @@ class Limiter(BaseLimiter, BlockingContext):
 
     def _acquire_on_entry(self) -> BlockingPermit:
         try:
-            return self._for_a(Form.BODY, self.acquire)()
+            return self._for_a(Form.STATEMENT, self.acquire)()
         except BaseException:
             asking_for.set(Form.PERMIT)
             raise

@@ -177,7 +177,7 @@ class AsyncLimiter(BaseLimiter, AsyncContext):
         return Throttle(self, key, cost, max_wait, priority, tenant, weight)
 
     def _acquire_on_entry(self) -> Awaitable[Permit]:
-        return self._for_a(Form.BODY, self.acquire)()
+        return self._for_a(Form.STATEMENT, self.acquire)()
 
     def __call__(self, function: Callable[P, Async]) -> Callable[P, Async]:
         return self.throttle()(function)

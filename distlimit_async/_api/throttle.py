@@ -70,7 +70,7 @@ class _Throttle(Generic[Acquired]):
         self._adaptive = cost if isinstance(cost, AdaptiveCost) else None
 
     def _acquire_on_entry(self) -> Acquired:
-        return self._acquire(_refuse_function, endpoint="")
+        return self._acquire(_refuse_function, "", Form.STATEMENT)
 
     def _acquire(
         self, value_of: Callable[[Callable[..., Any]], Any], endpoint: str, form: Form = Form.BODY

@@ -12,6 +12,9 @@ from typing import Any
 
 from distlimit_async._core.threads import runner_id
 
+_ENTERS = "__enter__", "__aenter__"
+_GENERATORS = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
+
 
 def current_runner() -> object:
     """The task if there is one, as a `Limiter` may be used in one too; or else the thread."""
@@ -33,6 +36,22 @@ def awaits_us(runner: object) -> bool:
     ]
     by_group = [getattr(group, "_on_completed_fut", None) for group in groups]
     return awaited in (task, *by_group) or task in getattr(awaited, "_children", ())
+
+
+def generator_of_statement() -> FrameType | None:
+    """The generator's frame, if the `with` that is being entered is in one that yields items."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code.co_name not in _ENTERS:
+        frame = frame.f_back
+    if not (frame and (frame := frame.f_back) and frame.f_code.co_flags & _GENERATORS):
+        return None
+    is_context_manager = frame.f_back and frame.f_back.f_code.co_name in _ENTERS
+    return None if is_context_manager else frame
+
+
+def is_running(frame_id: int) -> bool:
+    """Whether that frame is one of those that have led here."""
+    return frame_id in map(id, _frames(current_runner()))
 
 
 def is_kept_by(runner: object, target: Callable[[], object]) -> bool:

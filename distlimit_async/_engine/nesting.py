@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
 from contextvars import ContextVar
 from enum import Enum, auto
+from inspect import CO_ASYNC_GENERATOR
 from typing import Any, NamedTuple
 from weakref import ref
 
@@ -19,7 +20,9 @@ from distlimit_async._core.forks import restart_after_fork
 from distlimit_async._core.runners import (
     awaits_us,
     current_runner,
+    generator_of_statement,
     is_kept_by,
+    is_running,
     kept_async_generators,
 )
 from distlimit_async._core.weak_set import WeakSet
@@ -34,8 +37,9 @@ class Form(Enum):
     """How slots are held."""
 
     PERMIT = auto()  # from `acquire`
-    BODY = auto()  # by a `with` statement, a decorated function, or a generator while it runs
+    BODY = auto()  # by a function, or by a decorated generator while it runs
     GENERATOR = auto()  # by a generator, between its items
+    STATEMENT = auto()  # by a `with` statement, until it is known whether that is a generator's
 
 
 # A throttle sets this for the one `acquire` that it is about to call.
@@ -60,6 +64,15 @@ class Holding:
         # The frame's id, while an async generator is between its items. If it has been dropped,
         # its event loop is about to close it.
         self.paused_frame: int | None = None
+        self.stream_frame: int | None = None  # the id, if a generator's own `with` has taken them
+        if form is Form.STATEMENT:
+            stream = generator_of_statement()
+            self.form = Form.GENERATOR if stream else Form.BODY
+            if stream:
+                self.stream_frame = id(stream)
+                self.paused_frame = (
+                    id(stream) if stream.f_code.co_flags & CO_ASYNC_GENERATOR else None
+                )
         self.when_free: Callable[[], object] | None = None  # a release that waits for borrowers
 
     def move_here(self) -> None:
@@ -78,6 +91,11 @@ class Holding:
     @property
     def is_held(self) -> bool:
         return not self.is_over and self.permit() is not None
+
+    def is_between_items(self) -> bool:
+        """Whether it is a generator's that is not running here."""
+        is_running_here = self.stream_frame is not None and is_running(self.stream_frame)
+        return self.form is Form.GENERATOR and not is_running_here
 
     def is_surely_its_runners(self) -> bool:
         """Ask this on that runner, or in a task that it awaits."""
@@ -116,7 +134,7 @@ class Nest:
             runner = current_runner()
             mine = [h for h in around if h.runner == runner and h.is_surely_its_runners()]
             self._borrow(mine)
-            paused = [each for each in mine if each.paused_frame]
+            paused = [each for each in mine if each.paused_frame and each.is_between_items()]
             self.stuck = [each for each in mine if each not in paused]
             if paused and _lacking(self._needs(), _held_by(mine)):
                 self.stuck += _kept_generators(paused)
@@ -156,7 +174,7 @@ class Nest:
         if holding.form is Form.PERMIT:
             return
         if holding.form is Form.GENERATOR:
-            mine = [h for h in mine if h.form is not Form.GENERATOR and not any(h.borrowers)]
+            mine = [h for h in mine if not (h.is_between_items() or any(h.borrowers))]
         if not call.terms.waits:  # It cannot hang, so a permit is left to itself.
             mine = [each for each in mine if each.form is not Form.PERMIT]
         for index, count in self._counts.items():

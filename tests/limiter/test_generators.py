@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import pytest
 
@@ -190,3 +191,50 @@ async def test_one_that_another_task_has_too_is_waited_for():
     assert await anext(first) == 1
     rest = asyncio.create_task(read(first))
     assert await read(numbers()) == [1, 2] and await rest == [2]
+
+
+def test_generators_with_a_statement_in_their_bodies_take_a_slot_each():
+    limiter = Limiter(Concurrency(2))
+
+    def numbers():
+        with limiter:
+            yield limiter.peek().remaining
+
+    first, second = numbers(), numbers()
+    assert (next(first), next(second)) == (1, 0)
+    with pytest.raises(Deadlock):
+        next(numbers())
+    first.close(), second.close()
+    assert limiter.peek().remaining == 2
+
+
+async def test_so_do_async_ones_and_one_that_was_left_is_waited_for():
+    limiter = AsyncLimiter(Concurrency(2))
+
+    async def numbers():
+        async with limiter.throttle():
+            yield (await limiter.peek()).remaining
+
+    first, second = numbers(), numbers()
+    assert (await anext(first), await anext(second)) == (1, 0)
+    del second
+    async with asyncio.timeout(5):
+        assert [number async for number in numbers()] == [0]
+    await first.aclose()
+
+
+def test_such_a_generator_shares_with_one_that_it_runs_and_a_context_manager_is_no_stream():
+    limiter = Limiter(Concurrency(1))
+
+    @contextmanager
+    def session():
+        with limiter:
+            yield
+
+    def numbers(depth):
+        with limiter:
+            yield from numbers(depth - 1) if depth else [limiter.peek().remaining]
+
+    with session(), session():
+        assert list(numbers(2)) == [0]
+    assert limiter.peek().remaining == 1
