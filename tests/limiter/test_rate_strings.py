@@ -91,6 +91,7 @@ def test_all_of_a_string_is_read_or_none(text, part):
         ("10/month", "differ in length"),  # 30 days to limits, and a minute to REST framework
         ("10", "no period.*'10/s'"),  # as Celery has it
         ("1.000/day", "ambiguous"),
+        ("100/60,200/3600", "put ';' between"),
     ],
 )
 def test_an_unclear_rate_is_refused_with_what_to_write(text, advice):
