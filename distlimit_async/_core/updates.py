@@ -14,8 +14,6 @@ Update = Limits | Mapping[str, Strategy | str | None]
 def updated(policy: Policy, update: Update, factory: StrategyFactory) -> Policy:
     namespace, old = policy.limits[0].namespace, policy.strategies
     if isinstance(update, Mapping):
-        if not update:
-            raise ValueError(f"an update names at least one limit, not {update!r}")
         new = dict(old)
         for name, spec in update.items():
             if spec is not None:

@@ -65,15 +65,13 @@ class Holding:
         # its event loop is about to close it.
         self.paused_frame: int | None = None
         self.stream_frame: int | None = None  # the id, if a generator's own `with` has taken them
-        if form is Form.STATEMENT:
-            stream = generator_of_statement()
-            self.form = Form.GENERATOR if stream else Form.BODY
-            if stream:
-                self.stream_frame = id(stream)
-                self.paused_frame = (
-                    id(stream) if stream.f_code.co_flags & CO_ASYNC_GENERATOR else None
-                )
         self.when_free: Callable[[], object] | None = None  # a release that waits for borrowers
+        if form is Form.STATEMENT:
+            self.form = Form.BODY
+            if stream := generator_of_statement():
+                self.form, self.stream_frame = Form.GENERATOR, id(stream)
+                if stream.f_code.co_flags & CO_ASYNC_GENERATOR:
+                    self.paused_frame = id(stream)
 
     def move_here(self) -> None:
         """Make it the running task's or thread's."""

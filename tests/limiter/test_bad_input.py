@@ -135,6 +135,8 @@ def test_bad_limits(limits, error):
     limiter = AsyncLimiter("5/s")
     before = dict(limiter.limits)
     for build in (AsyncLimiter, limiter.with_limits, limiter.update):
+        if build == limiter.update and limits == {}:
+            continue  # An update that names nothing changes nothing.
         with refused(error):
             build(limits)
     assert limiter.limits == before
