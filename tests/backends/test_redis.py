@@ -185,7 +185,7 @@ async def test_calls_on_one_count_keep_their_order_between_scripts(make):
 async def test_limiters_and_tiers_share_script_calls(server, make):
     free = make("5/hour")
     limiters = [free, make(TokenBucket(7, 60), name="other"), free.with_limits("9/hour")]
-    await asyncio.gather(*(limiter.peek() for limiter in limiters))
+    await asyncio.gather(*(limiter.peek() for limiter in limiters * 2))  # so that none is alone
     commands(server)
     calls = (limiters[n % 3].try_acquire(str(n)) for n in range(12))
     assert [decision.remaining for decision in await asyncio.gather(*calls)] == [4, 6, 8] * 4
