@@ -113,14 +113,18 @@ STORM = """
             raised += 1
             raise (last := {error}())
 
+    def keep_calling():  # On Python 3.13, a `try` does not cover a loop's jump back.
+        global returned
+        while raised == caught:
+            {call}
+                returned += 1
+
     signal.signal(signal.SIGALRM, handler)
     while caught < {interrupts}:
         try:
             is_armed = True
             signal.setitimer(signal.ITIMER_REAL, dice.uniform(1e-6, 4e-4))
-            while raised == caught:
-                {call}
-                    returned += 1
+            keep_calling()
             sys.exit(f"this was swallowed: {{traceback.format_exception(last)}}")
         except {error}:
             is_armed = False
