@@ -95,7 +95,9 @@ class ManualClock(Clock):
         with self._lock:
             self._now = self._checked(self._now + step, seconds)
             self._elapsed += max(step, 0)
-            while self._alarms and self._alarms[0][0] <= self._elapsed:
+            while True:
+                if not self._alarms or self._alarms[0][0] > self._elapsed:
+                    break
                 due.append(self._callbacks.pop(heapq.heappop(self._alarms)[1], None))
         for wake in filter(None, due):
             wake()

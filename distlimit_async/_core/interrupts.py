@@ -2,6 +2,10 @@
 
 Its class is no guide: Celery's soft time limit is a plain `Exception`, and a handler of SIGALRM
 often raises `TimeoutError`, as a socket does. But only a handler is given its caller's frame.
+
+On Python 3.13, an interrupt at a loop's conditional jump back escapes the `try` or `with` around
+it. So a loop that needs that clean-up is a `while True`, or is in a function or generator
+expression of its own.
 """
 
 import inspect

@@ -152,7 +152,9 @@ class Background:
         try:
             jobs.append(partial(job.start, sleeper.wake))
             is_served = (self._is_called and self._has_thread) or self.start()
-            while job.outcome is None or not job.outcome.done():
+            while True:
+                if job.outcome is not None and job.outcome.done():
+                    break
                 if jobs is not self._jobs:
                     raise forked_away()
                 if is_served:

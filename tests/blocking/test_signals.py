@@ -4,7 +4,9 @@ The first tests raise at every point in turn, as test_interrupts.py does. The ot
 signals, in a process of their own.
 """
 
+import dis
 import itertools
+import pkgutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -244,3 +246,29 @@ def test_a_greenlets_timeout_takes_its_admission_back(server, redis_url):
     with Proxy(server.port, delay=0.1) as proxy:
         first = "from gevent import monkey; monkey.patch_all()\n"
         assert run(program, proxy.url, first=first) == ["93", "None", "100"]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        "_core.clock:ManualClock.advance",
+        "_engine.waiting.wait:_until_due",
+        "backends.background:background.run",
+        "backends.memory.leases:InProcessRenewer.catch_up",
+        "backends.memory.leases:InProcessRenewer.forget",
+        "backends.redis.denials:Denials.recall",
+        "backends.redis.denials:Denials.remember",
+        "backends.redis.links.blocking:BlockingLink.send_all",
+        "backends.redis.spread:_take",
+        "backends.redis.transport.blocking_pipe:BlockingPipe.close",
+    ],
+)
+def test_an_interrupt_between_a_loops_turns_reaches_its_clean_up(function):
+    """Python 3.13 leaves a conditional jump back outside the `try` or `with` around its loop."""
+    code = dis.Bytecode(pkgutil.resolve_name(f"distlimit_async.{function}"))
+
+    def handler(offset):
+        return next((e.target for e in code.exception_entries if e.start <= offset < e.end), None)
+
+    guarded = [e for e in code if e.opname == "JUMP_BACKWARD" and handler(e.argval) is not None]
+    assert all(handler(jump.offset) is not None for jump in guarded)

@@ -118,13 +118,13 @@ async def _until_due(scheduler: Scheduler, waiter: Waiter, answer: Answer) -> bo
     due = clock.steady() + (answer.turn.delay if answer.turn else 0)
     try:
         make_way_at = scheduler.admitted(waiter, answer, due)
-        while not (is_kept := scheduler.may_go(waiter, now := clock.steady(), make_way_at, due)):
-            if waiter.phase not in (BOOKED, ADMITTED):
-                break
+        while True:
+            is_kept = scheduler.may_go(waiter, now := clock.steady(), make_way_at, due)
+            if is_kept or waiter.phase not in (BOOKED, ADMITTED):
+                return is_kept
             until = make_way_at if now < make_way_at else due if now < due else None
             await waiter.wakeup.sleep(clock, until)
             waiter.check_process()
-        return is_kept
     finally:
         if not is_kept:
             waiter.take_back()

@@ -25,12 +25,11 @@ class InProcessRenewer(Renewer):
             now = self.clock.now()  # by which the store ends leases, even if it leaps
             if now < self.next_due:
                 return
-            due = [lease for at, leases in self._due.items() if at <= now for lease in leases]
+            due = [*(e for at, leases in self._due.items() if at <= now for e in leases)]
             try:
-                for lease in self._take_due(now):
-                    if lease.state is LeaseState.HELD:
-                        run_blocking(_renew(lease))
-                        self._schedule(lease, TICKS_TO_RENEWAL, now)
+                for lease in (e for e in self._take_due(now) if e.state is LeaseState.HELD):
+                    run_blocking(_renew(lease))
+                    self._schedule(lease, TICKS_TO_RENEWAL, now)
             except BaseException:  # After an interrupt, the next call renews them.
                 for lease in due:
                     self._unschedule(lease)
@@ -45,7 +44,7 @@ class InProcessRenewer(Renewer):
         counts = {(limit.identity, key) for limit, key in resets}
         with self._lock:
             leases = [lease for each in self._due.values() for lease in each] if counts else []
-            lost = [each for each in leases if (each.limit.identity, each.key) in counts]
+            lost = [*(each for each in leases if (each.limit.identity, each.key) in counts)]
             for lease in lost:
                 self._unschedule(lease)
         for lease in lost:

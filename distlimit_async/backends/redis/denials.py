@@ -47,8 +47,7 @@ class Denials:
 
     def recall(self, question: Question, now: int) -> Answer | None:
         with self._lock:
-            while self._denials and next(iter(self._denials.values())).expires_at <= now:
-                self._drop_oldest()
+            self._drop_expired(now)
             denial = self._denials.get(question)
         if denial is None or denial.expires_at <= now:
             return None
@@ -66,8 +65,7 @@ class Denials:
                 if self._denials.pop(question, None) is None:
                     self._keys += len(question.keys)
                 self._denials[question] = _Denial(answer, asked.time, expires_at)
-                while self._keys > _MOST:
-                    self._drop_oldest()
+                self._drop_excess()
 
     def forget(self) -> None:
         """Quota has been freed, so the denials on their way are out of date too."""
@@ -75,6 +73,14 @@ class Denials:
             self._denials.clear()
             self._keys = 0
             self._generation += 1
+
+    def _drop_expired(self, now: int) -> None:
+        while self._denials and next(iter(self._denials.values())).expires_at <= now:
+            self._drop_oldest()
+
+    def _drop_excess(self) -> None:
+        while self._keys > _MOST:
+            self._drop_oldest()
 
     def _drop_oldest(self) -> None:
         question, _ = self._denials.popitem(last=False)

@@ -125,12 +125,7 @@ async def _take(parts: list[_Part], peeks: Awaitable[list[Any]], terms: Terms) -
     binding = max(parts, key=_Part.waits)
     try:
         if seen.allowed:
-            for binding in sorted(parts, key=_Part.chance):
-                if not (await binding.write(binding.counts.take(binding.call))).allowed:
-                    for part in parts:
-                        if part is not binding:
-                            part.undo()
-                    break
+            binding = await _charge_in_turn(parts)
         elif terms.waits and seen.wait <= terms.max_wait:
             await _claim(parts, binding)
     except BaseException as error:
@@ -141,6 +136,17 @@ async def _take(parts: list[_Part], peeks: Awaitable[list[Any]], terms: Terms) -
                 part.undo()
         raise
     return _joined(parts, binding, terms)
+
+
+async def _charge_in_turn(parts: list[_Part]) -> _Part:
+    """Return the part that denies, having undone the others; or else the last."""
+    for binding in sorted(parts, key=_Part.chance):
+        if not (await binding.write(binding.counts.take(binding.call))).allowed:
+            for part in parts:
+                if part is not binding:
+                    part.undo()
+            break
+    return binding
 
 
 async def _claim(parts: list[_Part], binding: _Part) -> None:

@@ -136,9 +136,8 @@ class BlockingLink(Link[BlockingPipe]):
         try:
             for request in requests:
                 self.submit(request)
-            for request in requests:
-                if request.pipe:
-                    request.pipe.serve(request, request, only_send=True)
+            for pipe, request in ((each.pipe, each) for each in requests if each.pipe):
+                pipe.serve(request, request, only_send=True)
             for request in requests:
                 results.append(request.finish(request))
         except BaseException:

@@ -98,15 +98,18 @@ class BlockingPipe(Pipe):
         """Finish the calls that have been made, and disconnect."""
         caller, self._is_closed = Caller(), True
         try:
-            while (leader := self._elect(caller)) is not caller:
-                if leader.runner == caller.runner:
-                    return  # This has interrupted the leader, which disconnects when it is done.
-                Sleeper().sleep(_LOOK_AGAIN / 100)
-            while not self.is_idle:
-                self._lead()
-            self.disconnect()
+            self._finish_as_leader(caller)
         finally:
             self.step_down(caller)
+
+    def _finish_as_leader(self, caller: Caller) -> None:
+        while (leader := self._elect(caller)) is not caller:
+            if leader.runner == caller.runner:
+                return  # This has interrupted the leader, which disconnects when it is done.
+            Sleeper().sleep(_LOOK_AGAIN / 100)
+        while not self.is_idle:
+            self._lead()
+        self.disconnect()
 
     def disconnect(self) -> None:
         wire, self._wire = self._wire, None
