@@ -131,9 +131,8 @@ async def _take(parts: list[_Part], peeks: Awaitable[list[Any]], terms: Terms) -
     except BaseException as error:
         # A waiter that rides out an outage keeps the claim that it came with.
         keeps_claim = isinstance(error, BackendUnavailable) and terms.claim
-        for part in parts:
-            if part.answer.allowed or not keeps_claim:
-                part.undo()
+        for part in (each for each in parts if each.answer.allowed or not keeps_claim):
+            part.undo()
         raise
     return _joined(parts, binding, terms)
 
