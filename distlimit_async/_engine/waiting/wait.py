@@ -67,7 +67,9 @@ async def _until_admitted(scheduler: Scheduler, waiter: Waiter, answer: Answer |
             if await _until_due(scheduler, waiter, answer):
                 return answer
         elif answer is not None:
-            if _is_out_of_reach(scheduler, waiter, answer):
+            # A test may have moved its clock since the answer, whose wait counts from before that.
+            clock = scheduler.clock
+            if _is_out_of_reach(waiter, answer, clock.steady() if clock.is_real else waiter.ask_at):
                 raise _GivesUp(answer)
             scheduler.refused(waiter, answer, call.terms)
             waiter.loose_answer = None
@@ -139,7 +141,7 @@ async def _check_deadline(scheduler: Scheduler, waiter: Waiter, mark: list[int])
         waiter.check_process()
         if estimate is None or isinstance(estimate, Unanswered):  # It may yet ride out an outage.
             return None
-        return estimate if _is_out_of_reach(scheduler, waiter, estimate) else None
+        return estimate if _is_out_of_reach(waiter, estimate, scheduler.clock.steady()) else None
 
     first = scheduler.forecast(waiter, mark)
     if first and (denial := await too_late_for(first)):
@@ -171,10 +173,10 @@ def _log_if_long(scheduler: Scheduler, waiter: Waiter, answer: Answer | None) ->
         _log.warning(message, limit.namespace, limit.name, how_long)
 
 
-def _is_out_of_reach(scheduler: Scheduler, waiter: Waiter, answer: Answer) -> bool:
+def _is_out_of_reach(waiter: Waiter, answer: Answer, answered_at: int) -> bool:
     if answer.allowed:
         return False
     if answer.turn is None:
         return True  # `on_outage` has refused it.
-    time_left = waiter.time_left(scheduler.clock.steady())
+    time_left = waiter.time_left(answered_at)
     return time_left <= 0 or answer.known_wait > time_left
