@@ -98,15 +98,15 @@ def native_selector() -> selectors.BaseSelector:
     return selector
 
 
-def wait_for_socket(descriptor: int, seconds: float, *, to_write: bool = False) -> None:
-    """Return when the socket is ready, or the time has passed."""
+def wait_for_socket(descriptor: int, seconds: float, *, to_write: bool = False) -> bool:
+    """Return True when the socket is ready, or False when the time has passed."""
     if gevent_hub() is not None:
         gevent_select = importlib.import_module("gevent.select").select
-        gevent_select([descriptor] * (not to_write), [descriptor] * to_write, [], seconds)
-        return
+        to_read = [descriptor] * (not to_write)
+        return any(gevent_select(to_read, [descriptor] * to_write, [], seconds))
     with native_selector() as selector:
         selector.register(descriptor, selectors.EVENT_WRITE if to_write else selectors.EVENT_READ)
-        selector.select(seconds)
+        return bool(selector.select(seconds))
 
 
 class Sleeper:

@@ -4,19 +4,19 @@ The background loop is called on only for what no caller can wait for: to finish
 nobody awaits, to hear wake-ups, and to look the servers up beside the calls.
 """
 
-import asyncio
 from collections.abc import Awaitable, Callable, Generator, Iterable, Sequence
 from functools import partial
 from typing import Any, cast
 
 from redis.exceptions import RedisError
 
-from distlimit_async._core.changes import Changes, only_withdraw, undoing
+from distlimit_async._core.changes import Changes, undoing
 from distlimit_async._core.clock import monotonic
 from distlimit_async._core.interrupts import raise_if_interrupt
 from distlimit_async._core.stepping import run_blocking
 from distlimit_async._core.threads import Sleeper, beside_greenlets, lock_for_io, runner_id
 from distlimit_async.backends.background import Job, background, in_thread
+from distlimit_async.backends.line import TO_HAND_OVER, Caller, Detour, Finisher
 from distlimit_async.backends.per_loop import PerLoop
 from distlimit_async.backends.redis.counts import RedisCounts
 from distlimit_async.backends.redis.links.link import Link
@@ -25,23 +25,18 @@ from distlimit_async.backends.redis.routing.cluster import read_slots
 from distlimit_async.backends.redis.script.codec import ADJUST, PEEK, Codec, RedisRequest, keys_of
 from distlimit_async.backends.redis.topology.directory import LOOK_UP_GAP, Directory
 from distlimit_async.backends.redis.topology.sources import query
-from distlimit_async.backends.redis.transport.blocking_pipe import BlockingPipe
+from distlimit_async.backends.redis.transport.blocking_pipe import BlockingPipe, PipedRequest
 from distlimit_async.backends.redis.transport.blocking_pool import BlockingPool
-from distlimit_async.backends.redis.transport.blocking_request import (
-    TO_HAND_OVER,
-    TO_SPREAD,
-    BlockingRequest,
-    Caller,
-)
 from distlimit_async.backends.redis.transport.settings import Settings
 from distlimit_async.backends.redis.transport.target import Address
 from distlimit_async.calls import Answer, Call
 from distlimit_async.errors import BackendUnavailable, LimiterError
 
 _INTERRUPTED = BackendUnavailable("the call was interrupted")
+_TO_SPREAD = Detour()  # over several shards
 
 
-class _Request(BlockingRequest):
+class _Request(PipedRequest):
     """To await it blocks until it has its outcome. It is not submitted before that."""
 
     def __init__(
@@ -52,7 +47,7 @@ class _Request(BlockingRequest):
 
     def __await__(self) -> Generator[None, None, Any]:
         try:
-            if self.pipe is None and self.outcome is None:
+            if self.line is None and self.outcome is None:
                 self.link.submit(self)
             outcome = self.finish(self)
             if not isinstance(outcome, Exception):
@@ -61,36 +56,26 @@ class _Request(BlockingRequest):
                 return outcome
         except BaseException:
             self.is_abandoned = True  # This comes first, as no interrupt can come before it.
-            self.abandon()
+            self.abandon(self.link.finisher)
             raise
         raise outcome
         yield
 
     def finish(self, caller: Caller) -> object:
-        """Return its result or its error; or None if it is neither wanted nor on its way."""
         while self.outcome is None and (self.is_sent or self.is_wanted()):
-            assert self.pipe is not None
+            assert self.line is not None
             if self.pause:
                 Sleeper().sleep(self.pause)
                 self.pause = 0
-            self.pipe.serve(self, caller)
-        if self.outcome is TO_SPREAD or self.outcome is TO_HAND_OVER:
-            way = self._spread if self.outcome is TO_SPREAD else self._hand_over
+            self.line.serve(self, caller)
+        if self.outcome is _TO_SPREAD or self.outcome is TO_HAND_OVER:
+            way = self._spread if self.outcome is _TO_SPREAD else self._hand_over
             self.outcome = _INTERRUPTED
             try:
                 self.outcome = way()
             except LimiterError as error:
                 self.outcome = error
         return self.outcome
-
-    def abandon(self) -> None:
-        """Its caller has been interrupted."""
-        self.is_abandoned = True
-        if self.pipe:
-            self.pipe.step_down(self)
-        self.take_back()
-        if self.pipe and self.outcome is None:
-            self.link.finish_later(self)
 
     def take_back(self) -> None:
         if isinstance(self.outcome, Answer) and (changes := undoing(self.call, self.outcome)):
@@ -126,7 +111,7 @@ class BlockingLink(Link[BlockingPipe]):
         self._has_asked_a_seed = not self.target.seeds or bool(self.target.service)
         self._asking = lock_for_io()
         self._suspected_at = -LOOK_UP_GAP
-        self._finishing = asyncio.Lock()  # One thread at a time finishes what nobody awaits.
+        self.finisher = Finisher()
 
     def send(self, codec: Codec, verb: int, call: Call, changes: Changes = ()) -> _Request:
         return _Request(self, codec, verb, call, changes)
@@ -136,13 +121,13 @@ class BlockingLink(Link[BlockingPipe]):
         try:
             for request in requests:
                 self.submit(request)
-            for pipe, request in ((each.pipe, each) for each in requests if each.pipe):
-                pipe.serve(request, request, only_send=True)
+            for line, request in ((each.line, each) for each in requests if each.line):
+                line.serve(request, request, only_send=True)
             for request in requests:
                 results.append(request.finish(request))
         except BaseException:
             for request in requests:
-                request.abandon()
+                request.abandon(self.finisher)
             raise
         return results
 
@@ -166,23 +151,12 @@ class BlockingLink(Link[BlockingPipe]):
     def dispatch(self, request: _Request) -> None:
         """It leaves with the next call, or before if the background gets to it first."""
         request.is_posted = True
-        if request.pipe is None and request.outcome is None:
+        if request.line is None and request.outcome is None:
             self.submit(request)
-        self.finish_later(request)
-
-    def finish_later(self, request: _Request) -> None:
-        async def finish() -> None:
-            async with self._finishing:
-                if request.outcome in (None, TO_SPREAD, TO_HAND_OVER):
-                    await in_thread(lambda: request.finish(Caller()))
-
-        if request.changes and only_withdraw(request.changes):
-            background.call(partial(Job(finish).start, then=lambda: None))
-        else:
-            background.post(finish)  # An exit waits for this.
+        self.finisher.finish_later(request)
 
     def spread(self, request: RedisRequest) -> list[RedisRequest]:
-        request.succeed(TO_SPREAD)
+        request.succeed(_TO_SPREAD)
         return []
 
     def wake(self, claims: Sequence[int]) -> None:

@@ -1,10 +1,4 @@
-"""Lets blocking callers make their own round trips to one node, and share them.
-
-1. One caller at a time *leads*: it sends its own request with all that are waiting, and hands out
-   the answers. The others sleep. The leader then wakes one that still waits, to lead next.
-2. A caller may be interrupted at any step. The round trip is then carried on by the next leader,
-   so each step here can be repeated, and a request's `is_sent` keeps it from leaving twice.
-"""
+"""The blocking callers' round trips to one node, which they share as line.py describes."""
 
 from _thread import RLock
 from dataclasses import replace
@@ -13,45 +7,39 @@ import redis
 
 from distlimit_async._core.interrupts import raise_if_interrupt
 from distlimit_async._core.stepping import run_blocking
-from distlimit_async._core.threads import Sleeper, beside_greenlets
+from distlimit_async._core.threads import beside_greenlets
 from distlimit_async.backends.background import forked_away
+from distlimit_async.backends.line import BlockingRequest, Line
 from distlimit_async.backends.redis.script.codec import RedisRequest
 from distlimit_async.backends.redis.transport.blocking_pool import BlockingPool
-from distlimit_async.backends.redis.transport.blocking_request import (
-    TO_HAND_OVER,
-    BlockingRequest,
-    Caller,
-)
 from distlimit_async.backends.redis.transport.blocking_wire import BlockingWire, Exchange, Silence
 from distlimit_async.backends.redis.transport.command import Command, fail
 from distlimit_async.backends.redis.transport.failures import no_answer, translate
 from distlimit_async.backends.redis.transport.pipe import LARGEST_BATCH, Owner, Pipe
 from distlimit_async.errors import BackendUnavailable, LimiterError
 
-_LOOK_AGAIN = 0.1  # seconds, in case an interrupt has kept the leader from waking anybody
+
+class PipedRequest(RedisRequest, BlockingRequest):
+    redirected: Command | None = None  # how it is to be sent again
+    pause = 0.0  # and after how many seconds
 
 
-class BlockingPipe(Pipe):
+class BlockingPipe(Line, Pipe):
+    _waiting: dict[PipedRequest, None]  # type: ignore[assignment]
+    _exchange: Exchange | None
+
     def __init__(self, node: str, pool: BlockingPool, link: Owner) -> None:
-        super().__init__(node, link)
+        Line.__init__(self)
+        Pipe.__init__(self, node, link)
         self._pool = pool
-        self._waiting: dict[BlockingRequest, None] = {}  # Any thread adds to it.
-        self._election = RLock()
-        self._leader: Caller | None = None
-        # Only the leader touches these.
         self._wire: BlockingWire | None = None
-        self._exchange: Exchange | None = None
-        self._is_inherited = self._is_closed = False
+        self._is_inherited = False
 
-    @property
-    def is_idle(self) -> bool:
-        return not (self._waiting or self._exchange)
-
-    def submit(self, request: BlockingRequest) -> None:  # type: ignore[override]
+    def submit(self, request: PipedRequest) -> None:  # type: ignore[override]
         """Put a request in line. Somebody has to `serve` it."""
         if self._down:
             self._settings.breaker.admit(self.node)
-        request.pipe = self
+        request.line = self
         self._waiting[request] = None
 
     def resend(self, command: Command, after: float = 0) -> None:
@@ -61,55 +49,11 @@ class BlockingPipe(Pipe):
             request.redirected = (
                 replace(command, requests=[request]) if command.give_up_at else None
             )
-            request.pipe, request.pause, request.is_sent = self, after, False
+            request.line, request.pause, request.is_sent = self, after, False
             if request.sleeper:
                 request.sleeper.wake()
             if not after:
                 self._waiting[request] = None
-
-    def serve(self, request: BlockingRequest, caller: Caller, only_send: bool = False) -> None:
-        """Lead for one round trip; or sleep until there may be news, if another caller leads."""
-        if not request.is_sent:
-            self._waiting[request] = None
-        if (leader := self._elect(caller)) is caller:
-            if request.outcome is None:
-                self._lead(only_send)
-            if self._is_closed and self.is_idle:
-                self.disconnect()
-            self.step_down(caller)
-        elif leader.runner == caller.runner:
-            # The leader itself is calling, from an observer, a finalizer or a signal handler.
-            request.succeed(TO_HAND_OVER)
-        elif not only_send:
-            sleeper = request.sleeper = Sleeper()
-            if request.outcome is None and request.pipe is self and self._leader:
-                sleeper.sleep(_LOOK_AGAIN)
-
-    def step_down(self, caller: Caller) -> None:
-        with self._election:
-            if self._leader is caller:
-                self._leader = None
-        if self._waiting or self._exchange:
-            for request in (*self._in_flight(), *self._waiting):
-                if request.sleeper and request.outcome is None and not request.is_abandoned:
-                    return request.sleeper.wake()
-
-    def close(self) -> None:
-        """Finish the calls that have been made, and disconnect."""
-        caller, self._is_closed = Caller(), True
-        try:
-            self._finish_as_leader(caller)
-        finally:
-            self.step_down(caller)
-
-    def _finish_as_leader(self, caller: Caller) -> None:
-        while (leader := self._elect(caller)) is not caller:
-            if leader.runner == caller.runner:
-                return  # This has interrupted the leader, which disconnects when it is done.
-            Sleeper().sleep(_LOOK_AGAIN / 100)
-        while not self.is_idle:
-            self._lead()
-        self.disconnect()
 
     def disconnect(self) -> None:
         wire, self._wire = self._wire, None
@@ -122,13 +66,6 @@ class BlockingPipe(Pipe):
         fail([*self._in_flight(), *self._waiting], forked_away(), may_have_run=True)
         if self._leader is None:  # Otherwise a greenlet may be waiting on the socket.
             self.disconnect()
-
-    def _elect(self, caller: Caller) -> Caller:
-        """Return the leader, who is this caller unless there is one already."""
-        with self._election:
-            if self._leader is None or self._leader.is_abandoned:
-                self._leader = caller
-            return self._leader
 
     def _lead(self, only_send: bool = False) -> None:
         if (exchange := self._exchange) is None and (exchange := self._begin()) is None:
@@ -174,7 +111,7 @@ class BlockingPipe(Pipe):
         commands: list[Command] = []
         batch: list[RedisRequest] = []
         for request in [*self._waiting][:LARGEST_BATCH]:
-            if request.is_sent or request.pipe is not self or not request.is_wanted():
+            if request.is_sent or request.line is not self or not request.is_wanted():
                 self._waiting.pop(request, None)
             elif self._wire is None:
                 continue  # It has come since the others failed.
@@ -219,7 +156,7 @@ class BlockingPipe(Pipe):
             return no_answer(self.node, self._settings.timeout)
         return translate(error, self.node)
 
-    def _in_flight(self) -> list[BlockingRequest]:
+    def _in_flight(self) -> list[PipedRequest]:
         exchange = self._exchange
         commands = exchange.commands[exchange.answered :] if exchange else []
         return [each for command in commands for each in _requests_of(command)]
@@ -229,9 +166,9 @@ class BlockingPipe(Pipe):
         return [
             each
             for each in [*self._waiting]
-            if each.pipe is self and not each.is_sent and each.is_wanted()
+            if each.line is self and not each.is_sent and each.is_wanted()
         ]
 
 
-def _requests_of(command: Command) -> list[BlockingRequest]:
+def _requests_of(command: Command) -> list[PipedRequest]:
     return command.requests  # type: ignore[return-value]
