@@ -15,7 +15,7 @@ from tests.support.blocking import awaited
 from tests.support.hosts import HOSTS
 from tests.support.postgres import PgBouncer, Postgres
 from tests.support.servers import Cluster, NoServer, NotInstalled, Server, find_server
-from tests.support.stores import SQL, backend_on
+from tests.support.stores import SQL, backend_on, url_of
 
 pytest.register_assert_rewrite("tests.support.timeline")
 from tests.support import timeline  # noqa: E402
@@ -151,13 +151,11 @@ def store(request):
     """What `backend` is built on: None, a URL, or a fakeredis client."""
     if request.param in HOSTS:
         return request.getfixturevalue("hosted")(request.param).url
-    if request.param in ("redis", "postgres"):
-        return request.getfixturevalue(f"{request.param}_url")
+    if request.param in ("redis", "postgres", "sqlite"):
+        return url_of(request, request.param)
     if request.param == "pgbouncer":
         request.getfixturevalue("postgres_url")
         return request.getfixturevalue("pgbouncer").url
-    if request.param == "sqlite":
-        return f"sqlite:///{request.getfixturevalue('tmp_path')}/limits.db"
     return FakeAsyncRedis(server=FakeServer()) if request.param == "fakeredis" else None
 
 

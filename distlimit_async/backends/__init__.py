@@ -7,15 +7,15 @@ from distlimit_async.backends.memory import MemoryBackend
 
 # A program loads only the driver that it uses. redis-py alone doubles the time of an import.
 _MODULES = {
-    "PostgresBackend": "sql.postgres_backend",
+    "PostgresBackend": "sql.postgres.backend",
     "RedisBackend": "redis",
-    "SQLiteBackend": "sql.sqlite_backend",
+    "SQLiteBackend": "sql.sqlite.backend",
 }
 
 if TYPE_CHECKING:
     from distlimit_async.backends.redis import RedisBackend
-    from distlimit_async.backends.sql.postgres_backend import PostgresBackend
-    from distlimit_async.backends.sql.sqlite_backend import SQLiteBackend
+    from distlimit_async.backends.sql.postgres.backend import PostgresBackend
+    from distlimit_async.backends.sql.sqlite.backend import SQLiteBackend
 else:
 
     def __getattr__(name):

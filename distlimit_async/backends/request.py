@@ -1,11 +1,14 @@
 """A verb on its way to a store in a batch, and how its outcome reaches its caller."""
 
 from asyncio import Future
+from operator import attrgetter
 from typing import Any
 
 from distlimit_async._core.changes import Changes, undoing
 from distlimit_async.calls import Answer, Call
 from distlimit_async.errors import BackendUnavailable, LimiterError
+
+_key_of = attrgetter("key")
 
 
 class Request:
@@ -34,6 +37,11 @@ class Request:
     def fail(self, error: Exception, may_have_run: bool = False) -> None:
         if not self.future.done():
             self.future.set_exception(own_copy(error, may_have_run))
+
+
+def keys_of(changes: Changes) -> Call:
+    """What stands for the call in an adjustment."""
+    return Call(tuple(map(_key_of, changes)), ())
 
 
 def own_copy(error: Exception, may_have_run: bool) -> Exception:

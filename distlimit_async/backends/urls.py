@@ -6,6 +6,7 @@ from urllib.parse import unquote
 
 from distlimit_async import backends
 from distlimit_async.backends.base import Backend
+from distlimit_async.backends.spellings import POSTGRES_SCHEME, unwrapped
 
 _REDIS = [
     base + topology
@@ -31,7 +32,7 @@ def backend_from_url(url: str, **options: Any) -> Backend:
     """
     if not isinstance(url, str):
         raise TypeError(f"url must be a str, not {'None' if url is None else type(url)}")
-    match = re.fullmatch(r"([A-Za-z][\w+.-]*)://(.*)", url.strip(), re.DOTALL)
+    match = re.fullmatch(r"((?:jdbc:)?[A-Za-z][\w+.-]*)://(.*)", unwrapped(url), re.DOTALL)
     if not match:
         raise ValueError(f"the backend's URL has no scheme; the known ones are {_KNOWN}")
     scheme, rest = match[1].lower(), match[2]
@@ -39,14 +40,14 @@ def backend_from_url(url: str, **options: Any) -> Backend:
         if rest:
             raise ValueError("nothing may follow memory://")
         return backends.MemoryBackend(**options)
-    if scheme == "sqlite":
+    if scheme.partition("+")[0] == "sqlite":
         if not re.fullmatch(r"/[^?#]+", rest):
             raise ValueError(
                 "a SQLite URL is sqlite:///relative.db or sqlite:////absolute.db, with no host or "
                 "options, and with any ? or # of the path %-encoded"
             )
         return backends.SQLiteBackend(unquote(rest[1:]), **options)
-    if scheme in ("postgresql", "postgres", "postgresql+asyncpg"):
+    if POSTGRES_SCHEME.fullmatch(scheme):
         return backends.PostgresBackend(url, **options)
     if scheme in _REDIS or scheme == "unix":
         return backends.RedisBackend(url, **options)

@@ -7,7 +7,8 @@ import sys
 
 import click
 
-from distlimit_async.cli import doctor, keys, naming, run, top
+from distlimit_async.cli import keys, naming, run, top
+from distlimit_async.cli.doctor.command import doctor
 from distlimit_async.cli.output import say
 from distlimit_async.errors import LimiterError
 
@@ -21,7 +22,7 @@ from distlimit_async.errors import LimiterError
         keys.unblock,
         top.top,
         run.run,
-        doctor.doctor,
+        doctor,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )

@@ -63,6 +63,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "strategy": {"metavar": "NAME", "help": f"{', '.join(STRATEGIES)}.  [default: the first]"},
     "prefix": {"metavar": "PREFIX", "help": "The prefix of keys in Redis.  [default: dl]"},
     "table": {"metavar": "TABLE", "help": "The table in PostgreSQL.  [default: distlimit]"},
+    "schema": {"metavar": "SCHEMA", "help": "Its schema.  [default: from the search_path]"},
     "timeout": {
         "metavar": "DURATION",
         "type": duration,
@@ -99,13 +100,15 @@ def _named(given: dict[str, Any]) -> AsyncLimiter:
     return AsyncLimiter(_limits(given), backend, name=given["name"], strategy=strategy)
 
 
-def server() -> tuple[RedisBackend, str | None]:
-    """The backend, and the limiter's name if there is one: for a command that needs no limits."""
+def store() -> tuple[Backend, str | None, list[Strategy]]:
+    """The backend, and whatever is given of a limiter's name and limits."""
     given = _given()
     if "limiter" in given:
         found = _imported(given)
-        return redis_of(found), found.name
-    return _only_redis(_backend(given)), given.get("name")
+        return found.backend, found.name, [*found.limits.values()]
+    has_limits = not given.keys().isdisjoint(("rate", "slots"))
+    limits = AsyncLimiter(_limits(given)).limits.values() if has_limits else ()
+    return _backend(given), given.get("name"), [*limits]
 
 
 def backend_of(limiter: AsyncLimiter) -> Backend:
@@ -119,11 +122,7 @@ def backend_of(limiter: AsyncLimiter) -> Backend:
 
 def redis_of(limiter: AsyncLimiter) -> RedisBackend:
     """The backend, for what looks into Redis itself."""
-    return _only_redis(backend_of(limiter))
-
-
-def _only_redis(backend: Backend) -> RedisBackend:
-    if not isinstance(backend, RedisBackend):
+    if not isinstance(backend := backend_of(limiter), RedisBackend):
         raise click.UsageError(f"this command is only for Redis, not a {type(backend).__name__}")
     return backend
 
@@ -163,7 +162,7 @@ def _backend(given: dict[str, Any]) -> Backend:
     plain = backend_from_url(url)  # This does no I/O, and tells which options apply.
     if isinstance(plain, MemoryBackend):
         raise click.UsageError("memory:// has no counts that another process can reach")
-    chosen = {name: given[name] for name in ("prefix", "table") if name in given}
+    chosen = {name: given[name] for name in ("prefix", "table", "schema") if name in given}
     for name in chosen:
         if not hasattr(plain, name):
             raise click.UsageError(f"a {type(plain).__name__} takes no --{name}")

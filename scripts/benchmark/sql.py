@@ -13,11 +13,14 @@ from . import report, sql_jobs
 from .race import Options
 from .worker import Worker
 
-CASES = {  # the title, then processes, tasks in each, and keys
+CASES = {  # the title, then processes, tasks in each (or 0 for a blocking thread), and keys
+    "thread": ("One blocking thread", 1, 0, 1),
     "1": ("One task", 1, 1, 1),
+    "1-spread": ("One task on 1,000 keys", 1, 1, 1000),
     "64": ("64 tasks on one key", 1, 64, 1),
     "spread": ("64 tasks on 1,000 keys", 1, 64, 1000),
     "four": ("4 processes of 16 tasks on one key", 4, 16, 1),
+    "workers": ("4 processes of one blocking thread, on one key", 4, 0, 1),
 }
 SIZES = {  # whether it is a log, then the smaller size and the larger
     "Keys, called at random by 64 tasks": (False, 100_000, 1_000_000),

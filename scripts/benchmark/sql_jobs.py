@@ -25,11 +25,19 @@ async def _turns(call, tasks):
 
 
 def ours(url, tasks, keys):
-    from distlimit_async import AsyncLimiter, backend_from_url
+    """With no `tasks`, one thread calls the blocking limiter."""
+    from distlimit_async import AsyncLimiter, Limiter, backend_from_url
 
-    limiter = AsyncLimiter(f"{ROOM}/s", backend_from_url(url, timeout=30), name=f"{keys} keys")
+    kind = AsyncLimiter if tasks else Limiter
+    limiter = kind(f"{ROOM}/s", backend_from_url(url, timeout=30), name=f"{keys} keys")
     names = itertools.cycle(map(str, range(keys)))
-    return _turns(lambda: limiter.try_acquire(next(names)), tasks)
+
+    async def blocking_call():
+        return limiter.try_acquire(next(names))
+
+    return _turns(
+        (lambda: limiter.try_acquire(next(names))) if tasks else blocking_call, tasks or 1
+    )
 
 
 def pyrate(url, tasks, keys):
@@ -49,21 +57,26 @@ def pyrate(url, tasks, keys):
     async def call():  # Both buckets block, so `try_acquire_async` would only add a lock.
         return limiter.try_acquire("k", blocking=has_file_lock)
 
-    return _turns(call, tasks)
+    return _turns(call, tasks or 1)
 
 
 async def stored(url, size, is_log):
     """Fill a store with this many keys, or one log with this many entries, and then call it."""
     from distlimit_async import AsyncLimiter, SlidingWindowLog, TokenBucket, backend_from_url
+    from distlimit_async.testing import ManualClock
 
     if is_log:
-        # Each batch is a second later than the last, so one entry comes and one expires.
-        instants = itertools.count(int(time.time()))
-        backend = backend_from_url(url, timeout=30, clock=lambda: next(instants))
+        clock = ManualClock()
+        backend = backend_from_url(url, timeout=30, clock=clock)
         limiter = AsyncLimiter(SlidingWindowLog(ROOM, size), backend, name="log")
+
+        def call():
+            clock.advance(1)  # so that one entry comes and one expires
+            return limiter.try_acquire("k")
+
         for _ in range(size):
-            await limiter.try_acquire("k")
-        turns = _turns(lambda: limiter.try_acquire("k"), 1)
+            await call()
+        turns = _turns(call, 1)
     else:
         backend = backend_from_url(url, timeout=30)
         limiter = AsyncLimiter(TokenBucket(1, 86_400, burst=30_000), backend, name="keys")

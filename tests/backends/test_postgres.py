@@ -1,32 +1,30 @@
 """PostgreSQL's own troubles: roles, locks, lost replies and restarts."""
 
 import asyncio
-import os
 import time
 
-import asyncpg
+import psycopg
 import pytest
 
-from distlimit_async import AsyncLimiter, BackendMisconfigured, BackendUnavailable, PostgresBackend
-from distlimit_async.backends.sql.postgres_sql import Statements, lock_of
+from distlimit_async import (
+    AsyncLimiter,
+    BackendMisconfigured,
+    BackendUnavailable,
+    Concurrency,
+    FixedWindow,
+    PostgresBackend,
+    TokenBucket,
+)
+from distlimit_async.backends.sql.postgres import transaction
+from distlimit_async.backends.sql.postgres.statements import Statements, channel_of, lock_of
+from tests.backends.test_loops_and_processes import in_children
 from tests.support.postgres import Postgres
 from tests.support.proxy import Proxy
 from tests.support.servers import until, wait_until
 from tests.support.timeline import admitted
 from tests.waiting.crowd import Crowd
 
-
-@pytest.fixture
-async def limiter_on():
-    backends = []
-
-    def make(url, limits="5/hour", **options):
-        backends.append(PostgresBackend(url, **{"timeout": 30, **options}))
-        return AsyncLimiter(limits, backends[-1], name="test")
-
-    yield make
-    for backend in backends:
-        await backend.aclose()
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 
 
 async def once_it_answers(limiter):
@@ -38,16 +36,16 @@ async def once_it_answers(limiter):
 
 
 def test_the_table_and_its_locks_are_pinned():
-    sql = Statements("distlimit", 1)
-    assert " ".join(sql.create.split()) == (
-        'CREATE TABLE "distlimit" ( id text COLLATE "C" PRIMARY KEY, value text NOT NULL, '
+    table, index, *_ = Statements("public", "distlimit").create()
+    assert " ".join(f"{table.text}; {index.text}".split()) == (
+        'CREATE TABLE "public"."distlimit" ( id text COLLATE "C" PRIMARY KEY, value text NOT NULL, '
         "expires_at bigint NOT NULL, lock integer NOT NULL DEFAULT 0 ) WITH (fillfactor = 70); "
-        'CREATE INDEX ON "distlimit" (expires_at);'
+        'CREATE INDEX ON "public"."distlimit" (expires_at)'
     )
-    assert (sql.channel, lock_of("api|k|block")) == ("distlimit_1850929861", 2041)
+    assert (channel_of("distlimit"), lock_of("api|k|block")) == ("distlimit_1850929861", 2041)
 
 
-@pytest.mark.parametrize("table", ['Odd "name"; --', "a.b $1 {} é", "x" * 63])
+@pytest.mark.parametrize("table", ['Odd "name"; --', "a.b $1 {} é", "\\'$revoke$%s", "x" * 63])
 async def test_the_table_is_quoted(postgres, limiter_on, table):
     assert await admitted(limiter_on(postgres.url, table=table), 6) == 5
     assert table in postgres.sql("SELECT tablename FROM pg_tables").splitlines()
@@ -69,48 +67,6 @@ async def test_a_role_that_may_not_create_tables_is_told_what_to_run(postgres, l
     assert await admitted(limiter, 6) == 5
 
 
-@pytest.mark.parametrize(
-    ("login", "database", "remedy"),
-    [
-        ("nobody:hunter2", "postgres", "user and password"),
-        ("postgres", "nope", "create the database"),
-    ],
-)
-async def test_a_wrong_url_is_no_outage(postgres, limiter_on, login, database, remedy):
-    with pytest.raises(BackendMisconfigured, match=remedy) as error:
-        await limiter_on(postgres.url_for(login, database)).try_acquire("k")
-    assert "hunter2" not in str(error.value)
-
-
-@pytest.mark.parametrize(
-    ("option", "remedy"),
-    [
-        ("connect_timeout=10", "connect_timeout.*remove or correct that option"),
-        ("statement_timeout=abc", "statement_timeout.*remove or correct that option"),
-        ("max_connections=5", "max_connections.*remove or correct that option"),
-        ("sslmode=verify-full&sslrootcert=/no/such.pem", "sslrootcert must be a readable file"),
-        ("sslmode=require&sslcert=/no/such.pem", "sslcert must be a readable file"),
-        (f"sslmode=verify-full&sslrootcert={os.devnull}", "sslrootcert must be a readable file"),
-        (f"sslmode=verify-full&sslrootcert={__file__}", "sslrootcert, sslcert and sslkey"),
-    ],
-    ids=lambda text: text[:40],
-)
-async def test_a_wrong_option_is_no_outage(postgres, limiter_on, option, remedy):
-    with pytest.raises(BackendMisconfigured, match=remedy):
-        await limiter_on(f"{postgres.url}?{option}").try_acquire("k")
-
-
-async def test_an_option_that_a_pooler_refuses_is_no_outage(pgbouncer, limiter_on):
-    with pytest.raises(BackendMisconfigured, match=r"keepalives.*remove or correct that option"):
-        await limiter_on(f"{pgbouncer.url}?keepalives=1").try_acquire("k")
-
-
-async def test_ssl_is_sqlalchemys_spelling_of_sslmode(postgres_url, limiter_on):
-    assert await limiter_on(f"{postgres_url}?ssl=disable").try_acquire("k")
-    with pytest.raises(BackendUnavailable, match="rejected SSL upgrade"):
-        await limiter_on(f"{postgres_url}?ssl=require").try_acquire("k")
-
-
 async def test_a_role_that_may_not_connect_is_told_so(postgres, limiter_on):
     postgres.sql("CREATE ROLE visitor LOGIN PASSWORD 'pw'")
     postgres.sql("CREATE DATABASE private")
@@ -119,14 +75,17 @@ async def test_a_role_that_may_not_connect_is_told_so(postgres, limiter_on):
         await limiter_on(postgres.url_for("visitor:pw", "private")).try_acquire("k")
 
 
-async def test_a_lock_that_stays_busy_is_an_outage(postgres_url, limiter_on):
-    limiter = limiter_on(postgres_url, timeout=0.5)
+@pytest.mark.parametrize(
+    "lock",
+    ["LOCK TABLE distlimit", f"SELECT pg_advisory_xact_lock(1850929861, {lock_of('test|k|')})"],
+)
+async def test_a_lock_that_stays_busy_is_an_outage(postgres_url, limiter_on, lock):
+    limiter = limiter_on(postgres_url, timeout=1)
     await once_it_answers(limiter)
-    other = await asyncpg.connect(postgres_url)
-    await other.execute("BEGIN; LOCK TABLE distlimit")
-    with pytest.raises(BackendUnavailable, match="locked") as outage:
-        await limiter.try_acquire("k")
-    await other.close()
+    with psycopg.connect(postgres_url) as other:
+        other.execute(lock)
+        with pytest.raises(BackendUnavailable, match="locked, for 1 s") as outage:
+            await limiter.try_acquire("k")
     assert not outage.value._may_have_run
     assert (await once_it_answers(limiter)).remaining == 5
 
@@ -149,19 +108,103 @@ async def test_a_lost_reply_never_charges_twice(postgres, postgres_url, limiter_
         limiter = limiter_on(postgres.url_for("postgres", port=proxy.port))
         permit = await limiter.acquire("k")
 
-        proxy.drop_reply(to=b"BEGIN")  # Nothing has been done, so the call is made again.
-        assert (await limiter.try_acquire("k")).remaining == 3
+        proxy.drop_reply(to=b"test|k|")  # Nothing has been done, so the call is made again.
+        assert (await limiter.peek("k")).remaining == 4
 
-        proxy.drop_reply(to=b"COMMIT\0")
+        proxy.drop_reply(to=b"test|k|")
         with pytest.raises(BackendUnavailable) as outage:
             await limiter.try_acquire("k")
         assert outage.value._may_have_run
+        assert (await limiter.peek("k")).remaining == 3
+
+        proxy.drop_reply(to=b"test|k|")
+        await permit.settle(2)
+        await permit.settle(2)
         assert (await limiter.peek("k")).remaining == 2
 
-        proxy.drop_reply(to=b"COMMIT\0")
-        await permit.settle(2)
-        await permit.settle(2)
-        assert (await limiter.peek("k")).remaining == 1
+
+@pytest.mark.parametrize("pooled", [False, True])
+@pytest.mark.parametrize(
+    "limit", ["1000/minute", TokenBucket(1000, 60), Concurrency(1000)], ids=str
+)
+async def test_round_trips(
+    postgres, pgbouncer, postgres_url, limiter_on, clock, monkeypatch, pooled, limit
+):
+    monkeypatch.setattr(transaction, "_OLDEST_TIME", 30)  # A busy machine would cost some more.
+    monkeypatch.setattr(transaction, "_LONGEST_IDLE", 300)
+
+    async def trips_of(call):
+        before = proxy.round_trips
+        assert await call
+        return proxy.round_trips - before
+
+    with Proxy((pgbouncer if pooled else postgres).port) as proxy:
+        here = limiter_on(postgres.url_for("postgres", port=proxy.port), limit, clock=clock)
+        there = limiter_on(postgres_url, limit, clock=clock)
+        await here.peek("k")
+        verb = "peek" if isinstance(limit, Concurrency) else "try_acquire"
+        for number in range(90):  # The log has several pages, of which the oldest expire.
+            assert await trips_of(getattr(here, verb)("k")) == 1, number
+            clock.advance(1)
+        for number in range(40 if verb == "try_acquire" else 0):
+            await there.try_acquire("k")
+            clock.advance(1)
+            assert await trips_of(here.try_acquire("k")) == 2, number
+        assert await trips_of(here.peek("k")) == 1
+
+
+async def test_what_another_process_did_is_never_missed(postgres_url, limiter_on):
+    here, there = limiter_on(postgres_url, "2/hour"), limiter_on(postgres_url, "2/hour")
+    assert await here.try_acquire("k")
+    await there.block("k", 60)
+    assert (await here.try_acquire("k")).blocked
+    await there.unblock("k")
+    assert await there.try_acquire("k")
+    assert not await here.try_acquire("k")
+    await there.reset("k")
+    assert (await here.try_acquire("k")).remaining == 1
+
+
+async def test_a_distant_process_gets_its_turn_beside_a_busy_one(
+    postgres, postgres_url, limiter_on
+):
+    meter = FixedWindow(10**6, 3600, start="first_call")
+    near, calls = limiter_on(postgres_url, meter), 0
+
+    async def keep_calling():
+        nonlocal calls
+        while not far_calls.done():
+            calls += bool(await near.try_acquire("k"))
+
+    with Proxy(postgres.port, delay=0.01) as proxy:
+        far = limiter_on(postgres.url_for("postgres", port=proxy.port), meter)
+        far_calls = asyncio.create_task(admitted(far, 20))
+        await keep_calling()
+        assert await far_calls == 20
+    assert (await near.peek("k", cost=0)).remaining == 10**6 - calls - 20
+
+
+@pytest.mark.parametrize("step", [-3600, 3600])
+async def test_a_wrong_idea_of_the_servers_time_is_not_written(
+    postgres, postgres_url, limiter_on, step
+):
+    limiter = limiter_on(postgres_url)
+    await limiter.peek("k")
+    limiter.backend._shared.database._for_loops._connection.session._clock_offset += step * 10**6
+    await limiter.try_acquire("k")
+    stamp = postgres.sql("SELECT value::json ->> 0 FROM distlimit WHERE id <> 'version'")
+    assert int(stamp) / 10**6 == pytest.approx(time.time(), abs=600)
+
+
+@pytest.mark.parametrize("pooled", [False, True])
+def test_processes_count_exactly_whatever_the_default_isolation(postgres, pgbouncer, pooled):
+    postgres.sql(f"CREATE DATABASE {(name := f'strict_{pooled}'.lower())}")
+    postgres.sql(f"ALTER DATABASE {name} SET default_transaction_isolation = serializable")
+    backend = PostgresBackend(
+        (pgbouncer if pooled else postgres).url_for("postgres", name), timeout=30
+    )
+    limiter = AsyncLimiter("100/hour", backend, name="test")
+    assert sum(in_children(4, lambda: admitted(limiter, 40))) == 100
 
 
 async def test_a_blocked_event_loop_holds_no_lock(postgres, postgres_url, limiter_on):

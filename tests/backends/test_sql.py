@@ -1,6 +1,7 @@
 """What holds for SQLite and PostgreSQL alike."""
 
 import asyncio
+import itertools
 import json
 import math
 import pickle
@@ -211,25 +212,38 @@ async def test_the_table_stays_bounded_under_ever_new_keys(make, clock, sql):
 
 
 async def test_a_call_on_a_long_log_touches_few_rows(make, backend, clock, monkeypatch):
-    ticks = iter(range(10**9))
-    monkeypatch.setattr(clock, "now", lambda: NOW + next(ticks))
+    monkeypatch.setattr(clock, "now", lambda: NOW + tick)
     limiter = make(SlidingWindowLog(600, 60))
-    for _ in range(600):  # That is 38 pages.
-        await limiter.try_acquire("k")
+    for tick in range(600):  # That is 38 pages.
+        assert await limiter.try_acquire("k"), tick
 
-    touched, run = [], Batch.run
+    touched, run = set(), Batch.run
 
     def watched(batch, *arguments):
-        touched.extend(batch.missing)
-        run(batch, *arguments)
-        touched.extend(batch.rows)
+        if is_done := run(batch, *arguments):
+            touched.update(batch.ids, batch.read, (row.id for row in batch.rows))
+        return is_done
 
     monkeypatch.setattr(Batch, "run", watched)
     assert not await limiter.try_acquire("k")
     await limiter.refund("k", cost=3)
-    ticks = iter(range(60_000_010, 10**9))  # A few have expired.
+    tick = 60_000_010  # A few have expired.
     assert (await limiter.try_acquire("k")).remaining == 3 + 11 - 1
-    assert len(touched) <= 3 * 5
+    assert 3 <= len(touched) <= 10
+
+
+async def test_a_batch_that_walks_along_a_log_runs_only_a_few_times(store, clock, monkeypatch):
+    monkeypatch.setattr(clock, "now", itertools.count(NOW).__next__)
+    async with backend_on(store, clock=clock) as first, backend_on(store, clock=clock) as second:
+        writer, limiter = (AsyncLimiter("9999/hour", each, name="test") for each in (first, second))
+        for _ in range(1600):  # That is 100 pages.
+            await writer.try_acquire("k")
+        runs, run = [], Batch.run
+        monkeypatch.setattr(Batch, "run", lambda *arguments: runs.append(1) or run(*arguments))
+        refunds = [limiter.refund("k", cost=30) for _ in range(50)]
+        assert (await asyncio.gather(limiter.try_acquire("other"), *refunds))[0]
+        assert len(runs) <= 10
+        assert (await writer.peek("k")).remaining == 9999 - 100
 
 
 async def test_a_log_whose_pages_were_deleted_starts_afresh(make, clock, sql):

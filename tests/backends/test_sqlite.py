@@ -5,7 +5,8 @@ import multiprocessing
 import os
 import sqlite3
 import time
-from contextlib import closing
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
 
 import pytest
 
@@ -14,10 +15,12 @@ from distlimit_async import (
     BackendMisconfigured,
     BackendUnavailable,
     FixedWindow,
+    Limiter,
     SQLiteBackend,
 )
-from distlimit_async.backends.sql import sqlite
+from distlimit_async.backends.sql.sqlite import database as sqlite
 from tests.backends.test_loops_and_processes import in_children
+from tests.support.blocking import threaded
 from tests.support.timeline import admitted, remaining
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
@@ -84,7 +87,7 @@ async def test_a_lock_that_stays_busy_is_an_outage(path):
 async def test_a_full_disk_is_an_outage(path):
     limiter = limiter_on(path)
     await limiter.try_acquire("k")
-    connection = limiter.backend._file._connection
+    connection = limiter.backend._shared.database._connection
     connection.execute("PRAGMA max_page_count = 1")  # which keeps it at its present size
     with pytest.raises(BackendUnavailable, match="full") as outage:
         for number in range(1000):
@@ -192,3 +195,74 @@ async def test_a_row_that_is_not_even_text_fails_no_other_key(tmp_path):
             other.execute("UPDATE distlimit SET value = x'ff0022' WHERE id LIKE 'n|k|%'")
         error, sound = await asyncio.gather(*map(limiter.peek, "kj"), return_exceptions=True)
         assert (type(error), sound.remaining) == (BackendMisconfigured, 5)
+
+
+@pytest.mark.parametrize("kind", [AsyncLimiter, Limiter])
+async def test_by_default_a_call_waits_out_the_applications_write(path, kind):
+    async with SQLiteBackend(path) as backend:
+        limiter = threaded(kind("5/hour", backend, name="test"))
+        with other_connection(path) as other:
+            other.executescript("CREATE TABLE mine (a); BEGIN; INSERT INTO mine VALUES (1)")
+            call = asyncio.create_task(limiter.try_acquire("k"))
+            await asyncio.sleep(1.5)
+            other.execute("COMMIT")
+        assert (await call).remaining == 4
+
+
+def test_the_callers_own_transaction_is_named_as_the_likely_cause(path):
+    with SQLiteBackend(path, timeout=0.1) as backend, other_connection(path) as other:
+        other.execute("BEGIN IMMEDIATE")
+        with pytest.raises(BackendUnavailable, match=r"for 0\.1 s, most likely by an open trans"):
+            Limiter("5/hour", backend, name="test").try_acquire()
+
+
+async def test_nobody_can_commit_during_a_checkpoint(path, monkeypatch):
+    """Older SQLite can lose a commit that starts the log again just as a checkpoint begins."""
+    monkeypatch.setattr(sqlite, "_CHECKPOINT_ROWS", 5)
+    limiter, could_write = limiter_on(path, METER), []
+
+    def try_to_write(statement):
+        if "wal_checkpoint" in statement:
+            with closing(sqlite3.connect(path, timeout=0)) as other:
+                with suppress(sqlite3.OperationalError):
+                    other.execute("BEGIN IMMEDIATE")
+                could_write.append(other.in_transaction)
+
+    await limiter.try_acquire("k")
+    limiter.backend._shared.database._connection.set_trace_callback(try_to_write)
+    await admitted(limiter, 16)
+    assert could_write == [False] * 3
+
+
+def test_no_event_loop_starves_on_the_others(path):
+    limiter = limiter_on(path, METER, timeout=1)
+    with limiter.backend, ThreadPoolExecutor(40) as threads:
+        asyncio.run(admitted(limiter, 1))
+        counts = threads.map(lambda _: asyncio.run(admitted(limiter, 200)), range(40))
+        assert sum(counts) == 8000 == METER.limit - 1 - asyncio.run(remaining(limiter))["1h"]
+
+
+async def test_calls_that_are_answered_at_once_leave_the_loop_to_other_tasks(path):
+    limiter = limiter_on(path, METER)
+    await admitted(limiter, 2)
+    other = asyncio.create_task(asyncio.sleep(0))
+    await admitted(limiter, 6)
+    assert other.done()
+
+
+def test_a_signal_handler_may_call_within_a_transaction_and_is_told_why_it_cannot(path):
+    errors = []
+
+    def clock():  # which is read within the transaction
+        if errors == ["armed"]:
+            errors.clear()
+            with pytest.raises(BackendUnavailable, match="open transaction") as caught:
+                limiter.try_acquire()
+            errors.append(caught.value)
+        return time.time()
+
+    with SQLiteBackend(path, timeout=0.1, clock=clock) as backend:
+        limiter = Limiter("5/hour", backend, name="test")
+        errors.append("armed")
+        assert limiter.try_acquire().remaining == 4
+        assert len(errors) == 1 and errors != ["armed"]

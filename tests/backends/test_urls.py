@@ -36,6 +36,7 @@ def test_each_scheme(url, kind):
 def test_sqlite_paths(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert backend_from_url("sqlite:///a%20b.db").path == str(tmp_path / "a b.db")
+    assert backend_from_url("'sqlite+aiosqlite:///a.db'").path == str(tmp_path / "a.db")
     assert backend_from_url("sqlite:////var/a.db", timeout=2).path == "/var/a.db"
     assert list(tmp_path.iterdir()) == []
 
@@ -54,6 +55,16 @@ def test_sqlite_paths(tmp_path, monkeypatch):
         (f"postgresql://app:{PASSWORD}", "bad host, port or option"),
         (f"postgresql://app:{PASSWORD}@db:65536", "bad host, port or option"),
         (f"postgresql://db?{PASSWORD}", "bad host, port or option"),
+        (f"postgresql://app:{PASSWORD}@db?port=x", "bad host, port or option"),
+        (f"postgresql://app:{PASSWORD}%00@db", "bad host, port or option"),
+        (f"postgresql://app:{PASSWORD}@a,b,c?port=1,2", "one port, or one for each host"),
+        (f"postgresql://app:{PASSWORD}@db?sslmode=on", "sslmode is one of disable, allow"),
+        (f"postgresql://app:{PASSWORD}@db?ssl=true&sslmode=disable", "sslmode and ssl contradict"),
+        (f"postgresql://app:{PASSWORD}@db?sslrootcert=system&ssl=0", "sslrootcert=system asks"),
+        (f"postgresql://app:{PASSWORD}@db?sslidentity=a.p12", "sslidentity is not read"),
+        (f"postgresql://app:{PASSWORD}@db?connect_timeout=nan", "connect_timeout must be 0 to"),
+        (f"postgresql://app:{PASSWORD}@db?pgbouncer=sure", "pgbouncer must be true or false"),
+        (f"'postgresql://app:{PASSWORD}@db", "no scheme"),
     ],
 )
 def test_a_bad_url_is_explained_without_its_password(url, message):
@@ -63,7 +74,7 @@ def test_a_bad_url_is_explained_without_its_password(url, message):
 
 
 def test_only_postgres_needs_the_extra():
-    code = "import sys; sys.modules['asyncpg'] = None; from distlimit_async import *; "
+    code = "import sys; sys.modules['psycopg'] = None; from distlimit_async import *; "
     code += "SQLiteBackend('a.db'); PostgresBackend('postgresql://')"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert result.stderr.endswith('pip install ".[postgres]"\n')

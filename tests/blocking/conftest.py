@@ -2,16 +2,19 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from distlimit_async import Limiter, MemoryBackend, RedisBackend
+from distlimit_async import Limiter, MemoryBackend
 from tests.support.servers import wait_until
+from tests.support.stores import backend_on, url_of
 
 
-@pytest.fixture(params=["memory", "redis"])
+@pytest.fixture(
+    params=["memory", "redis", "sqlite", pytest.param("postgres", marks=pytest.mark.wide)]
+)
 def backend(request, clock):
     if request.param == "memory":
         backend = MemoryBackend(clock=clock)
     else:
-        backend = RedisBackend(request.getfixturevalue("redis_url"), clock=clock, timeout=30)
+        backend = backend_on(url_of(request, request.param), clock=clock)
     with backend:
         yield backend
 

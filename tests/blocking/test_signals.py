@@ -19,9 +19,16 @@ from tests.blocking.test_processes import run
 from tests.faults.test_access import authority, tls_server  # noqa: F401
 from tests.support.proxy import Proxy
 from tests.support.servers import HOST, wait_until
+from tests.support.stores import url_of
 
 ROOMY = FixedWindow(10**9, 3600, start="first_call")
 has_timers = pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs interval timers")
+
+
+@pytest.fixture(params=["memory", "redis", "sqlite", "postgres"])
+def where(request):
+    """The arguments that have a program run on each backend."""
+    return [] if request.param == "memory" else [url_of(request, request.param)]
 
 
 def used(limiter, key):
@@ -143,11 +150,10 @@ ERRORS = [
 
 @has_timers
 @pytest.mark.parametrize("error", ERRORS)
-@pytest.mark.parametrize("shared", [False, True])
-def test_thousands_of_signals_leave_the_count_exact(redis_url, shared, error):
+def test_thousands_of_signals_leave_the_count_exact(where, error):
     call = "if limiter.acquire() is not None:"
     program = STORM.format(limits="{}", error=error, interrupts=2000, call=call)
-    assert run(f"{program}    print(rate - returned)", *[redis_url] * shared) == ["0"]
+    assert run(f"{program}    print(rate - returned)", *where) == ["0"]
 
 
 @has_timers
@@ -161,8 +167,7 @@ def test_they_do_over_tls_too(authority):  # noqa: F811
 
 
 @has_timers
-@pytest.mark.parametrize("shared", [False, True])
-def test_thousands_of_signals_leave_no_slot_held(redis_url, shared):
+def test_thousands_of_signals_leave_no_slot_held(where):
     limits, call = '{"slots": Concurrency(10**6, lease=1)}', "with limiter:"
     program = STORM.format(limits=limits, error="Exception", interrupts=2000, call=call)
     ending = """
@@ -170,18 +175,17 @@ def test_thousands_of_signals_leave_no_slot_held(redis_url, shared):
         time.sleep(0.05)
     print(rate - returned)
     """
-    assert run(program + ending, *[redis_url] * shared) == ["0"]
+    assert run(program + ending, *where) == ["0"]
 
 
 @has_timers
-@pytest.mark.parametrize("shared", [False, True])
-def test_thousands_of_signals_leave_the_queue_whole(redis_url, shared):
+def test_thousands_of_signals_leave_the_queue_whole(where):
     limits, call = '{"pace": TokenBucket(2000, 1, burst=1)}', "if limiter.acquire() is not None:"
     program = STORM.format(limits=limits, error="Exception", interrupts=2000, call=call)
     ending = """
     print(limiter.waiters, limiter.acquire(max_wait=30).allowed, rate >= returned)
     """
-    assert run(program + ending, *[redis_url] * shared) == ["0", "True", "True"]
+    assert run(program + ending, *where) == ["0", "True", "True"]
 
 
 @has_timers
@@ -260,7 +264,9 @@ def test_a_greenlets_timeout_takes_its_admission_back(server, redis_url):
         "backends.redis.denials:Denials.remember",
         "backends.redis.links.blocking:BlockingLink.send_all",
         "backends.redis.spread:_take",
-        "backends.redis.transport.blocking_pipe:BlockingPipe.close",
+        "backends.line:Line.close",
+        "backends.sql.postgres.transaction:Transactor.transact",
+        "backends.sql.sqlite.database:SQLite._transact",
     ],
 )
 def test_an_interrupt_between_a_loops_turns_reaches_its_clean_up(function):

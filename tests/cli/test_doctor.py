@@ -6,7 +6,7 @@ import pytest
 
 import distlimit_async
 from distlimit_async import RedisBackend
-from distlimit_async.cli import checks
+from distlimit_async.cli.doctor import redis as checks
 from tests.cli.process import Cli
 from tests.support.hosts import Twemproxy
 from tests.support.proxy import Proxy
@@ -84,6 +84,20 @@ def test_settings(own, settings, check, mend):
     assert list(found) == [check] and mend in found[check]["mend"]
 
 
+@pytest.mark.parametrize("setting", [("appendonly", "yes"), ("save", "60 1")])
+def test_a_long_quota_on_a_server_that_saves_nothing(own, setting):
+    def persistence(rate):
+        return next(
+            f for f in Cli(own.url).json("doctor", "--rate", rate) if f["check"] == "persistence"
+        )
+
+    assert persistence("5/minute")["status"] == "ok"
+    finding = persistence("5/minute; 1000/30 days")
+    assert finding["status"] == "warning" and "a restart forgets" in finding["found"]
+    own.cli("CONFIG", "SET", *setting)
+    assert persistence("1000/30 days")["status"] == "ok"
+
+
 def test_a_replica(server):
     with Server("--replicaof", "127.0.0.1", server.port) as own:
         assert "primary" in faults(own.url)["permissions"]["mend"]
@@ -120,7 +134,8 @@ def test_it_names_a_host_that_works_and_leaves_nothing_there(hosted, host, kind,
 async def test_its_verdict_is_what_it_counted(hosted):
     host = hosted("twemproxy")
     async with RedisBackend(host.url, sharded=False, timeout=30) as backend:
-        found = {each.check: each for each in await checks.examine(backend, "doctor")}
+        (results,) = (await checks.examine(backend, "doctor")).values()
+    found = {each.check: each for each in results}
     assert (found["topology"].status, found["decision"].status) == ("warning", "failed")
     assert "admitted 10 " in found["decision"].found
     assert not any(each.cli("KEYS", "*") for each in host.servers)

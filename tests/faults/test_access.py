@@ -120,6 +120,16 @@ async def test_tls(connect, authority, scheme):
         assert isinstance(caught.value.__cause__.__context__, ssl.SSLError)
 
 
+@pytest.mark.parametrize(
+    "start", ["redis://{}?ssl=true", "redis://{}/1?TLS=1", "rediss://{}?ssl=True"]
+)
+async def test_tls_that_an_option_asks_for(connect, authority, start):
+    with tls_server(authority) as (_, port):
+        url = start.format(f"{HOST}:{port}")
+        assert await connect(f"'{url}&ssl_ca_certs={authority}/ca.pem'").try_acquire()
+        assert await connect(f"{url}&ssl_cert_reqs=none").try_acquire()
+
+
 async def test_ssl_cert_reqs_as_celery_spells_it(connect, authority):
     with tls_server(authority) as (_, port):
         url = f"rediss://{HOST}:{port}?ssl_cert_reqs="
@@ -166,6 +176,8 @@ def test_trio_is_refused(redis_url):
         ("redis://:pw0rd@host/db", "database number"),
         ("redis://:pw0rd@host?colour=red", "colour"),
         ("rediss://:pw0rd@host?ssl_cert_reqs=yes", "none, optional, required, not 'yes'"),
+        ("rediss://:pw0rd@host?ssl=false", "ssl=false contradicts its scheme"),
+        ("redis://:pw0rd@host?ssl=perhaps", "ssl must be true or false"),
         ("redis+cluster://:pw0rd@host/2", "only database 0"),
         ("redis+sentinel://:pw0rd@host", "names its service"),
     ],

@@ -15,8 +15,8 @@ from distlimit_async.backends.redis.script.codec import (
     Heading,
     RedisRequest,
     encode,
-    keys_of,
 )
+from distlimit_async.backends.request import keys_of
 from distlimit_async.calls import NO_WAIT, Terms
 from distlimit_async.units import SECOND
 from tests.faults.test_server_states import DAMAGE

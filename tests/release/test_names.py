@@ -15,6 +15,7 @@ POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 # surface.txt says `async` only of methods.
 ASYNC_FUNCTIONS = {"distlimit_async.integrations.aiohttp.add_headers"}
+IN_THE_CHANGELOG = {"distlimit_async.SQLiteBackend: timeout no longer defaults to 1.0"}
 
 
 def pinned_parameters(signature):
@@ -83,7 +84,7 @@ def test_every_pinned_name_and_signature(tree_of, version):
             was_async = bool(line["is_async"]) or path in ASYNC_FUNCTIONS
             if inspect.iscoroutinefunction(function) != was_async:
                 problems.append(f"{path} has changed between def and async def")
-    assert problems == []
+    assert set(problems) <= IN_THE_CHANGELOG
 
 
 @pytest.mark.parametrize(

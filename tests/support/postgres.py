@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import trustme
 
 from tests.support.servers import HOST, NotInstalled, free_port, wait_until
 
@@ -79,15 +80,18 @@ class _Daemon:
 
 
 class Postgres(_Daemon):
-    """A server that trusts the role postgres, and asks any other for its password."""
+    """A server that trusts the role postgres, and asks any other for its password.
+
+    With `tls` it speaks that too, and `ca` is the file of the authority that vouches for it.
+    """
 
     _ready_line = "ready to accept connections"
     _crash = signal.SIGQUIT  # It then recovers from its log, as after SIGKILL, but leaves no child.
 
-    def __init__(self, fsync=False):
-        self._fsync = fsync
+    def __init__(self, fsync=False, tls=False):
+        self._fsync, self._tls = fsync, tls
 
-    def sql(self, text):
+    def sql(self, text, login="postgres", database="postgres"):
         """Run statements on a new connection, and return what they print."""
         quiet = "SET client_min_messages = warning"
         command = [
@@ -99,7 +103,7 @@ class Postgres(_Daemon):
             quiet,
             "-c",
             text,
-            self.url,
+            self.url_for(login, database),
         ]
         return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.strip()
 
@@ -121,13 +125,47 @@ class Postgres(_Daemon):
         command = [find("initdb"), "-D", "data", *options]
         subprocess.run(command, cwd=self.directory, capture_output=True, check=True, **AS_USER)
         (self.directory / "data" / "pg_hba.conf").write_text(
-            f"host all postgres {HOST}/32 trust\nhost all all {HOST}/32 scram-sha-256\n"
+            f"host all,replication postgres {HOST}/32 trust\nlocal all postgres trust\n"
+            f"host all all {HOST}/32 scram-sha-256\n"
         )
+        if self._tls:
+            authority, self.ca = trustme.CA(), self.directory / "ca.pem"
+            authority.cert_pem.write_to_path(self.ca)
+            certificate = authority.issue_cert(HOST).private_key_and_cert_chain_pem
+            certificate.write_to_path(path := self.directory / "server.pem")
+            path.chmod(0o600)
+            if AS_USER:
+                shutil.chown(path, AS_USER["user"])
 
     def _command(self):
-        settings = [f"listen_addresses={HOST}", f"port={self.port}", "unix_socket_directories="]
-        settings.append(f"fsync={self._fsync}")
+        settings = [f"listen_addresses={HOST}", f"port={self.port}", f"fsync={self._fsync}"]
+        settings.append(f"unix_socket_directories={self.directory}")
+        if self._tls:
+            settings += ["ssl=on", "ssl_cert_file=../server.pem", "ssl_key_file=../server.pem"]
         return [find("postgres"), "-D", "data", *(f"--{each}" for each in settings)]
+
+
+class Standby(Postgres):
+    """Follows a primary until it is promoted."""
+
+    _ready_line = "ready to accept read"
+
+    def __init__(self, primary):
+        super().__init__()
+        self._primary = primary
+
+    def promote(self):
+        assert self.sql("SELECT pg_promote()") == "t"
+
+    def catch_up(self):
+        position = self._primary.sql("SELECT pg_current_wal_lsn()")
+        query = f"SELECT pg_last_wal_replay_lsn() >= '{position}'"
+        wait_until(lambda: self.sql(query) == "t", "the standby to catch up")
+
+    def _set_up(self):
+        options = "-D", "data", "-d", self._primary.url, "-R", "--checkpoint=fast", "--no-sync"
+        command = [find("pg_basebackup"), *options]
+        subprocess.run(command, cwd=self.directory, capture_output=True, check=True, **AS_USER)
 
 
 class PgBouncer(_Daemon):
@@ -136,16 +174,16 @@ class PgBouncer(_Daemon):
     _ready_line = "process up"
     _crash = signal.SIGKILL
 
-    def __init__(self, server):
-        self.server = server
+    def __init__(self, server, login_retry=0.2):
+        self.server, self._login_retry = server, login_retry
 
     def _set_up(self):
-        (self.directory / "users.txt").write_text('"postgres" ""\n')
+        (self.directory / "users.txt").write_text('"postgres" ""\n"stranger" "pw"\n')
         (self.directory / "pgbouncer.ini").write_text(
-            f"[databases]\npostgres = host={HOST} port={self.server.port}\n"
+            f"[databases]\n* = host={HOST} port={self.server.port}\n"
             f"[pgbouncer]\nlisten_addr = {HOST}\nlisten_port = {self.port}\nunix_socket_dir =\n"
             "auth_type = trust\nauth_file = users.txt\npool_mode = transaction\n"
-            "min_pool_size = 3\nserver_round_robin = 1\nserver_login_retry = 0.2\n"
+            f"min_pool_size = 3\nserver_round_robin = 1\nserver_login_retry = {self._login_retry}\n"
         )
 
     def _command(self):

@@ -34,6 +34,7 @@ class Proxy:
         self.port = free_port()
         self.url = f"redis://{HOST}:{self.port}"
         self.accepted = 0
+        self.round_trips = 0  # times that a client has sent more after it was answered
         self._queued = 0
         self._faults = deque()
         self._refusals = deque()
@@ -161,7 +162,7 @@ class _Link:
         self._server = server
         self._replies = queue.SimpleQueue()
         self._faults = deque()
-        self._muted = False
+        self._muted = self._was_answered = False
         for end in (client, server):
             end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
@@ -169,6 +170,8 @@ class _Link:
         with self.client, self._server:
             helpers = [_spawn(self._read_replies), _spawn(self._deliver_replies)]
             for data in self._chunks(self.client):
+                self._proxy.round_trips += self._was_answered
+                self._was_answered = False
                 if refusal := self._proxy._refusal_of(data):
                     self._replies.put((0, refusal, None))
                     continue
@@ -216,6 +219,7 @@ class _Link:
                     time.sleep(early)
                 if self._muted:
                     continue
+                self._was_answered = True
                 if fault:
                     fault(self, data)
                 else:

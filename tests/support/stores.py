@@ -17,6 +17,13 @@ def backend_on(store, **options):
     return make(store, **{"timeout": 30, **options})
 
 
+def url_of(request, store):
+    """The URL of an empty "redis", "sqlite" or "postgres"."""
+    if store == "sqlite":
+        return f"sqlite:///{request.getfixturevalue('tmp_path')}/limits.db"
+    return request.getfixturevalue(f"{store}_url")
+
+
 def query(request, store, text):
     """Run one statement on a SQL store. Each row is a string, with its columns joined by |."""
     if not store.startswith("sqlite"):

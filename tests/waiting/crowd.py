@@ -4,7 +4,8 @@ import asyncio
 from collections import Counter
 from contextlib import contextmanager
 
-from distlimit_async import RedisBackend
+from distlimit_async import PostgresBackend, RedisBackend
+from distlimit_async.backends.background import Job, background
 from distlimit_async.backends.sql.backend import SQLBackend
 from distlimit_async.testing import ManualClock
 from tests.support.timeline import START
@@ -42,14 +43,14 @@ async def quiet(backend):
         await idle()
         links = backend._links.open.values() if isinstance(backend, RedisBackend) else ()
         pipes = [pipe for link in links for pipe in link.pipes.values()]
-        batchers = backend._batchers.open.values() if isinstance(backend, SQLBackend) else ()
+        batchers = backend._loops.open.values() if isinstance(backend, SQLBackend) else ()
         if not all(batcher.is_idle for batcher in batchers):
             loop = asyncio.get_running_loop()
             own = [batcher for batcher in batchers if batcher.loop is loop and not batcher.is_idle]
             await (own[0].aclose() if own else asyncio.sleep(0.001))
         elif busy := [pipe for pipe in pipes if not pipe.is_idle]:
             await busy[0].drain()
-        elif any(_is_subscribing(pipe.subscriber) for pipe in pipes):
+        elif any(_is_subscribing(pipe.subscriber) for pipe in pipes) or _will_listen(backend):
             await asyncio.sleep(0.001)  # Once it listens, it has every waiter ask again.
         else:
             return
@@ -58,6 +59,13 @@ async def quiet(backend):
 
 def _is_subscribing(subscriber):
     return subscriber is not None and not subscriber.is_listening and not subscriber._retry
+
+
+def _will_listen(backend):
+    if not isinstance(backend, PostgresBackend):
+        return False
+    background.run(Job(lambda: asyncio.sleep(0)))  # It may have yet to hear that it is to start.
+    return backend._shared.database._listener._state.name == "STARTING"
 
 
 class Crowd:

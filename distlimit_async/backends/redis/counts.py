@@ -13,7 +13,8 @@ from distlimit_async.backends.counts import Counts
 from distlimit_async.backends.redis import spread
 from distlimit_async.backends.redis.denials import Denials, Question
 from distlimit_async.backends.redis.links.link import Link, Links
-from distlimit_async.backends.redis.script.codec import ADJUST, JUDGE, PEEK, TAKE, Codec, keys_of
+from distlimit_async.backends.redis.script.codec import ADJUST, JUDGE, PEEK, TAKE, Codec
+from distlimit_async.backends.request import keys_of
 from distlimit_async.calls import Answer, Call, Keys, Limit, StoredKey
 from distlimit_async.errors import BackendMisconfigured
 

@@ -27,7 +27,7 @@ from distlimit_async.backends.redis.transport.failures import (
     no_answer,
     translate,
 )
-from distlimit_async.backends.redis.transport.pool import Pool
+from distlimit_async.backends.redis.transport.pool import Pool, on_progress
 from distlimit_async.backends.redis.transport.settings import ScriptClock
 from distlimit_async.backends.redis.transport.wire import log_in
 from distlimit_async.calls import Call, Limit, StoredKey, stored_key
@@ -94,10 +94,10 @@ class Node:
 
     async def survey(self, head: str) -> Kind:
         """What kind of endpoint this is, tried with names that begin with `head`."""
-        async with self._guarded(round_trips=3):
+        async with self._guarded():
             connection = await log_in(self.pool)
             try:
-                return await survey(connection, head, self.address, lambda: None)
+                return await survey(connection, head, self.address)
             finally:
                 self.pool.discard(connection)
 
@@ -108,10 +108,15 @@ class Node:
         return reply
 
     @asynccontextmanager
-    async def _guarded(self, round_trips: int = 1) -> AsyncIterator[None]:
+    async def _guarded(self) -> AsyncIterator[None]:
         try:
-            async with asyncio.timeout(round_trips * self.timeout):
-                yield
+            async with asyncio.timeout(self.timeout) as silence:
+                now = asyncio.get_running_loop().time
+                token = on_progress.set(lambda: silence.reschedule(now() + self.timeout))
+                try:
+                    yield
+                finally:
+                    on_progress.reset(token)
         except TimeoutError:
             raise no_answer(self.address, self.timeout) from None
         except (RedisError, OSError) as error:

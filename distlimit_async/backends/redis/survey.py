@@ -10,7 +10,7 @@ the smallest ACL may not ask. So this tries it, with only the commands that a li
 """
 
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from enum import Enum
 from typing import Any
 
@@ -40,9 +40,7 @@ class Kind(Enum):
     UNKNOWN = "not known, as it refused the test"
 
 
-async def survey(
-    connection: AbstractConnection, head: str, node: str, on_progress: Callable[[], None]
-) -> Kind:
+async def survey(connection: AbstractConnection, head: str, node: str) -> Kind:
     """Try an endpoint, in two round trips, with names that begin with `head`.
 
     After `HUNG_UP` or an error, the connection is of no more use.
@@ -55,7 +53,6 @@ async def survey(
     *written, seen = await _exchange(
         connection, [*writes, ("EVAL", _REMOVE_IF_ALL_HERE, _MARKS, *marks)]
     )
-    on_progress()
     if seen == _MARKS:
         try:
             (reply,) = await _exchange(connection, [("EVAL", _NO_KEYS, 0)])

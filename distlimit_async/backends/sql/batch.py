@@ -1,21 +1,24 @@
 """One transaction's work, with no I/O: which rows its requests need, and what they make of them."""
 
-import json
-from asyncio import Future
+from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, Self
+from typing import Any
 
 from distlimit_async._core.changes import Block, Changes, Read, Reset, SettleTicket, Unblock
-from distlimit_async._core.clock import Clock
+from distlimit_async._core.interrupts import raise_if_interrupt
 from distlimit_async._core.rules.admit import Rules
 from distlimit_async.backends.request import Request
-from distlimit_async.backends.sql.pages import PageNeeded, is_page
-from distlimit_async.backends.sql.schema import Row, id_part
+from distlimit_async.backends.sql.pages import PageNeeded, Reading
+from distlimit_async.backends.sql.schema import Row, Texts, id_part
 from distlimit_async.backends.sql.workspace import Table, Workspace
-from distlimit_async.calls import Call, Limit, StoredKey
+from distlimit_async.calls import Call, Keys, Limit, StoredKey
 from distlimit_async.errors import BackendMisconfigured
 
+LARGEST_BATCH = 128  # A larger one saves little, and keeps the locks from other processes.
+_PAGES_AHEAD = 4  # are loaded on each side of a missing one, for each that its log has used
+
 RowKey = tuple[Table, Hashable]  # how the rules find a row
+RowKeys = dict[str, RowKey]  # by the rows' ids
 
 
 class LimitTables:
@@ -33,19 +36,29 @@ class Program:
     """The rules for one set of limits, with their tables."""
 
     def __init__(self, limits: Sequence[Limit], workspace: Workspace) -> None:
-        self.rules = Rules(limits, workspace)
+        self.limits, self.rules = limits, Rules(limits, workspace)
         self.tables = [LimitTables(limit, workspace) for limit in limits]
+        self._last: tuple[Keys, RowKeys] = (), {}  # as calls often come on one key
+
+    def rows_of(self, call: Call) -> RowKeys:
+        terms = call.terms
+        if terms.tenant is None and (last := self._last)[0] == call.keys:
+            return last[1]
+        rows: RowKeys = {}
+        for tables, key in zip(self.tables, call.keys, strict=True):
+            for table in tables.for_a_call:
+                rows[f"{table.head}{id_part(key)}{table.tail}"] = table, key
+            if terms.tenant is not None:
+                share = key, terms.priority, terms.tenant
+                rows[_row_id(tables.shares, share)] = tables.shares, share
+        if terms.tenant is None:
+            self._last = call.keys, rows
+        return rows
 
 
 class SQLRequest(Request):
-    def __init__(self, future: Future[Any], program: Program, call: Call, writes: bool) -> None:
-        self.future, self.program, self.call, self.writes = future, program, call, writes
-
-    @classmethod
-    def adjusting(cls, future: Future[Any], program: Program, changes: Changes) -> Self:
-        request = cls(future, program, Call(tuple(each.key for each in changes), ()), writes=True)
-        request.changes = changes
-        return request
+    def __init__(self, program: Program, call: Call, writes: bool, changes: Changes = ()) -> None:
+        self.program, self.call, self.writes, self.changes = program, call, writes, changes
 
     @property
     def clears_damage(self) -> bool:
@@ -58,15 +71,13 @@ class SQLRequest(Request):
             return self.program.rules.take(self.call, now)
         return self.program.rules.judge(self.call, now, write=False)
 
-    def rows(self) -> Iterator[RowKey]:
+    def rows(self) -> RowKeys:
         """Those that it may read or write."""
-        terms = self.call.terms
-        if not self.changes:
-            for tables, key in zip(self.program.tables, self.call.keys, strict=True):
-                for table in tables.for_a_call:
-                    yield table, key
-                if terms.tenant is not None:
-                    yield tables.shares, (key, terms.priority, terms.tenant)
+        if self.changes:
+            return {_row_id(*row): row for row in self._adjusted_rows()}
+        return self.program.rows_of(self.call)
+
+    def _adjusted_rows(self) -> Iterator[RowKey]:
         for change in self.changes:
             tables, key = self.program.tables[change.index], change.key
             if not isinstance(change, Block):
@@ -81,101 +92,107 @@ class SQLRequest(Request):
 
 
 class Batch:
-    """A database loads `missing` and gives it to `run`, until nothing is missing.
+    """A database gives `run` the rows that `ids` names, until it returns True.
 
     It then writes `rows` and commits. Only after that do `results` and `woken` count.
     """
 
-    def __init__(
-        self, requests: list[SQLRequest], workspace: Workspace, clock: Clock | None
-    ) -> None:
-        """With no `clock`, the time is the database's."""
-        self.requests, self._workspace, self._clock = requests, workspace, clock
-        wanted: set[RowKey] = set()
+    is_in_doubt = False  # A commit that writes has been asked for.
+    is_committed = False
+    # Each run sets these anew.
+    now: int
+    read: Reading  # the rows on which the results depend
+    results: list[object]  # for each request, its result or its exception
+    rows: list[Row]
+    woken: list[int]
+
+    def __init__(self, requests: Sequence[SQLRequest], workspace: Workspace) -> None:
+        self.requests, self._workspace = requests, workspace
+        self._row_keys: RowKeys = {}
         for request in requests:
-            wanted.update(request.rows())
-        self._row_keys = {_row_id(table, key): (table, key) for table, key in wanted}  # by id
-        self._tables = {table for table, _ in wanted}
-        self.is_in_doubt = False  # A commit that writes has been asked for.
-        self.restart()
+            self._row_keys |= request.rows()
+        self.ids = set(self._row_keys)
 
-    @property
-    def may_claim(self) -> bool:
-        return any(request.call.terms.waits for request in self.requests)
+    def run(self, known: Texts, now: int) -> bool:
+        """Run every request. Return False if that needs pages, which are then among `ids`."""
+        self.now = now
+        spoiled: dict[str, str | None] = {}  # counts' texts, in place of those that are stored
+        bad_pages: dict[str, str | None] = {}
+        while True:
+            with self._workspace.lock:
+                needs = self._run(known, spoiled)
+            if not needs:
+                self.read.update(bad_pages)
+                return True
+            if not (lost := [need for need in needs if need.page_id in self.read]):
+                self._ask_for(needs)
+                return False
+            for need in lost:  # A count is as good as deleted, or as damaged, as its page is.
+                text = bad_pages[need.page_id] = self.read[need.page_id]
+                spoiled[need.count_id] = None if text is None else ""
 
-    def restart(self) -> None:
-        """Forget what was loaded, for another attempt in a new transaction."""
-        self.missing = list(self._row_keys)
-        self.now = 0
-        self.rows: list[Row] = []
-        self.results: list[object] = []  # for each request, its result or its exception
-        self.woken: list[int] = []
-        self._loaded: dict[str, str] = {}  # each row's text, by its id
-        self._asked_for: dict[str, str] = {}  # pages' ids, and their counts'
-
-    def run(self, found: str | None, database_now: int = 0) -> None:
-        """Run every request. `found` is a JSON object, from each row's id to its text."""
-        if not self.now:
-            self.now = self._clock.now() if self._clock else database_now
-        self._loaded.update(json.loads(found or "{}"))
-        for page_id, count_id in self._asked_for.items():
-            if page_id not in self._loaded:  # It was deleted, which leaves the count meaningless.
-                self._loaded.pop(count_id, None)
-            elif not is_page(self._loaded[page_id]):
-                self._loaded[count_id] = ""  # which makes the count a damaged one
-        self._asked_for = {}
-        try:
-            self._run()
-        finally:
-            for table in self._tables:
-                table.states.clear()
-                table.queues.clear()
-        self.missing = list(self._asked_for)
-
-    def _run(self) -> None:
+    def _run(self, known: Texts, spoiled: dict[str, str | None]) -> list[PageNeeded]:
         self._workspace.begin()
+        self.read = read = Reading(known)
         before = {}
-        damaged: set[RowKey] = set()
-        for row_id in self._loaded.keys() & self._row_keys.keys():
-            table, key = self._row_keys[row_id]
-            if not table.fill(key, row_id, self._loaded):
-                damaged.add((table, key))
-            before[row_id] = table.states[key], table.queues.get(key)
+        damaged: set[str] = set()
+        for row_id, (table, key) in self._row_keys.items():
+            text = read[row_id] = known.get(row_id)
+            if spoiled:
+                text = spoiled.get(row_id, text)
+            self._workspace.in_use.add(table)
+            if text is not None:
+                if not table.fill(key, row_id, text, read):
+                    damaged.add(row_id)
+                before[row_id] = table.states[key], table.queues.get(key)
 
-        self.results = [self._result_of(request, damaged) for request in self.requests]
-        self.woken, self.rows = self._workspace.woken, []
-        if self._asked_for:
-            return
+        self.results, self.rows, needs = [], [], []
+        for request in self.requests:
+            self.results.append(result := self._result_of(request, damaged))
+            if isinstance(result, PageNeeded):
+                needs.append(result)
+        self.woken = self._workspace.woken
+        if needs:
+            return needs
 
         # The rules replace a state or a queue, and never change the stored one in place.
         for row_id, (table, key) in self._row_keys.items():
-            state, queue = table.states.get(key), table.queues.get(key)
-            old_state, old_queue = before.get(row_id, (None, None))
-            if state is not None and (state is not old_state or queue is not old_queue):
+            if (state := table.states.get(key)) is None:
+                continue
+            queue, (old_state, old_queue) = table.queues.get(key), before.get(row_id, (None, None))
+            if state is not old_state or queue is not old_queue:
                 try:
                     self.rows += table.rows(row_id, state, queue, self.now)
                 except PageNeeded as need:
-                    self._asked_for[need.page_id] = need.count_id
+                    needs.append(need)
                 except (ValueError, TypeError) as error:
+                    raise_if_interrupt(error)
                     message = f"a strategy's state is not plain data: {error!r}"
                     raise BackendMisconfigured(message) from error
+        return needs
 
-    def _result_of(self, request: SQLRequest, damaged: set[RowKey]) -> object:
+    def _result_of(self, request: SQLRequest, damaged: set[str]) -> object:
         """A damaged row, or a user's strategy, fails only the requests that it concerns."""
-        for table, key in request.rows() if damaged and not request.clears_damage else ():
-            if (table, key) in damaged and table.states[key] is table.empty:  # not reset since
+        for row_id in damaged & request.rows().keys() if damaged else ():
+            table, key = self._row_keys[row_id]
+            if not request.clears_damage and table.states[key] is table.empty:  # not reset since
                 return BackendMisconfigured(
-                    f"the row with the id {_row_id(table, key)!r} is damaged; delete it, or call "
-                    "reset for a count and unblock for a block"
+                    f"the row with the id {row_id!r} is damaged; delete it, or call reset for a "
+                    "count and unblock for a block"
                 )
         try:
             return request.run(self.now)
         except PageNeeded as need:
-            # The later requests still run, so that one more load serves them all.
-            self._asked_for[need.page_id] = need.count_id
-            return None
+            return need  # The later requests still run, so that one more load serves them all.
         except Exception as error:
+            raise_if_interrupt(error)
             return error
+
+    def _ask_for(self, needs: list[PageNeeded]) -> None:
+        """A batch that walks along a log gets ever more of it, so that it runs only a few times."""
+        used = Counter(row_id.rpartition("|")[0] for row_id in self.read)
+        for need in {need.page_id: need for need in needs}.values():
+            self.ids.update(need.page_ids(radius=_PAGES_AHEAD * used[need.count_id]))
 
 
 def _row_id(table: Table, key: Any) -> str:

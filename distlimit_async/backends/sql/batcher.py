@@ -1,58 +1,62 @@
 """Gathers one event loop's calls into transactions.
 
-1. There is no timer. The calls made in one iteration of the loop leave together as it ends.
-2. One batch runs at a time, so calls run in the order they were made. Two would only wait for each
+1. The calls made in one iteration of the loop leave together as it ends. There is no timer.
+2. On SQLite, while calls come one at a time, each runs at once.
+3. One batch runs at a time, so calls run in the order they were made. Two would only wait for each
    other's locks.
-3. A batch that may have been committed is never run again.
 """
 
 import asyncio
 import contextvars
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any
 
-from distlimit_async._core.clock import Clock
-from distlimit_async.backends.breaker import Breaker
-from distlimit_async.backends.probes import Prober
-from distlimit_async.backends.sql.batch import Batch, SQLRequest
-from distlimit_async.backends.sql.database import Database
+from distlimit_async.backends.request import keys_of
+from distlimit_async.backends.sql.batch import LARGEST_BATCH, Batch, SQLRequest
+from distlimit_async.backends.sql.shared import Shared
+from distlimit_async.backends.sql.steps import OnLoop
 from distlimit_async.backends.sql.workspace import Workspace
-from distlimit_async.errors import BackendUnavailable, LimiterError
-
-_LARGEST_BATCH = 128  # A larger one saves little, and keeps the locks from other processes.
-
-
-class Shared(NamedTuple):
-    """What all the batchers and counts of one backend have in common."""
-
-    database: Database
-    workspace: Workspace
-    breaker: Breaker
-    prober: Prober
-    clock: Clock | None  # None for the database's
-    claimants: dict[int, Callable[[], None]]
 
 
 class Batcher:
     """The calls that wait for a transaction, and those in one."""
 
-    def __init__(self, shared: Shared) -> None:
+    def __init__(self, shared: Shared, workspace: Workspace) -> None:
         self.loop = asyncio.get_running_loop()
-        self._shared, self._down = shared, shared.breaker.down
+        self._shared, self._workspace, self._down = shared, workspace, shared.breaker.down
+        self._on_loop = OnLoop(self._finished)
         self._context = contextvars.Context()  # A batch serves no one caller's request or trace.
         self._queue: list[SQLRequest] = []
         self._batch: Batch | None = None
         self._is_busy = False  # A batch is running, or a flush is due.
+        self._is_quiet = False  # Its last call had no company.
         self._idle = asyncio.Event()
 
     @property
     def is_idle(self) -> bool:
         return not self._is_busy
 
-    def submit(self, request: SQLRequest) -> None:
+    def submit(self, request: SQLRequest) -> "asyncio.Future[Any]":
         if self._down and not request.is_probe:
-            self._shared.breaker.admit(self._shared.database.name)
+            self._shared.admit()
+        request.future = asyncio.Future(loop=self.loop)
         self._queue.append(request)
+        if not self._is_busy:
+            self._is_busy = True
+            if not (self._is_quiet and self._shared.database.is_in_process):
+                self.loop.call_soon(self._flush, context=self._context)
+            else:
+                contextvars.Context().run(self._flush)
+                if request.future.done() and not self._is_busy:
+                    # Its caller will not suspend, and must not keep the loop from other tasks.
+                    self._is_busy = True
+                    self.loop.call_soon(self._flush, context=self._context)
+        return request.future
+
+    def post(self, request: SQLRequest) -> None:
+        """Submit changes whose result nobody waits for. It may be a finalizer that calls."""
+        if self._down:
+            self._shared.admit()
+        self._queue.append(_unheeded(request))
         if not self._is_busy:
             self._is_busy = True
             self.loop.call_soon(self._flush, context=self._context)
@@ -66,21 +70,23 @@ class Batcher:
     def _flush(self) -> None:
         requests: list[SQLRequest] = []
         while self._queue and not requests:
-            requests = [each for each in self._queue[:_LARGEST_BATCH] if each.is_wanted()]
-            del self._queue[:_LARGEST_BATCH]
+            requests = [each for each in self._queue[:LARGEST_BATCH] if each.is_wanted()]
+            del self._queue[:LARGEST_BATCH]
         if requests:
-            self._batch = Batch(requests, self._shared.workspace, self._shared.clock)
-            self._shared.database.run(self._batch, self._finished)
+            self._batch = Batch(requests, self._workspace)
+            self._on_loop.run(self._shared.database.steps(self._batch))
         else:
             self._rest()
 
-    def _finished(self, error: LimiterError | None) -> None:
+    def _finished(self, error: BaseException | None) -> None:
         batch, self._batch = self._batch, None
         assert batch is not None
-        if error is None:
+        if batch.is_committed:
             self._deliver(batch)
         else:
-            self._fail(batch, error)
+            waiting, self._queue = self._queue, []
+            self._shared.fail(batch, waiting, error)
+        self._is_quiet = len(batch.requests) == 1 and not self._queue
         if self._queue:
             # This runs after those just answered have made their next calls.
             self.loop.call_soon(self._flush, context=self._context)
@@ -95,31 +101,16 @@ class Batcher:
         for request, result in zip(batch.requests, batch.results, strict=True):
             if isinstance(result, Exception):
                 request.fail(result)
-            elif undoing := request.succeed(result):
-                (unheeded := self.loop.create_future()).cancel()
-                self._queue.insert(0, SQLRequest.adjusting(unheeded, request.program, undoing))
+            elif changes := request.succeed(result):
+                undo = SQLRequest(request.program, keys_of(changes), True, changes)
+                self._queue.insert(0, _unheeded(undo))
         if batch.woken:  # This comes after the answers, which tell waiters their claims.
-            self.loop.call_soon(self._wake, batch.woken, context=self._context)
-        if self._down and not all(request.is_probe for request in batch.requests):
-            self._shared.breaker.recovered(self._shared.database.name)
+            self.loop.call_soon(self._shared.wake, batch.woken, context=self._context)
+        if self._down:
+            self._shared.succeeded(batch)
 
-    def _wake(self, claims: list[int]) -> None:
-        for claim in claims:
-            if wake := self._shared.claimants.get(claim):
-                wake()
 
-    def _fail(self, batch: Batch, error: LimiterError) -> None:
-        """The calls that wait fail too, or each batch of them would wait for its own timeout."""
-        waiting, self._queue = self._queue, []
-        is_outage = isinstance(error, BackendUnavailable)
-        may_have_run = isinstance(error, BackendUnavailable) and error._may_have_run
-        for request in batch.requests:
-            request.fail(error, may_have_run)
-        for request in waiting:
-            request.fail(error)
-        breaker, name = self._shared.breaker, self._shared.database.name
-        if is_outage:
-            breaker.failed(name, str(error))
-            self._shared.prober.watch(name, batch.requests[0])
-        else:
-            breaker.recovered(name)  # or the open circuit would hide the fault
+def _unheeded(request: SQLRequest) -> SQLRequest:
+    request.future = asyncio.Future()
+    request.future.cancel()
+    return request

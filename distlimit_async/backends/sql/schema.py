@@ -15,7 +15,7 @@ import hashlib
 import json
 import re
 import string
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from operator import attrgetter
 from typing import Any, NamedTuple
 from urllib.parse import quote
@@ -60,6 +60,8 @@ _PLACEHOLDER: dict[str, Callable[[Any], Any]] = {
 
 to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
+Texts = Mapping[str, str | None]  # rows' values by their ids; None where there is no such row
+
 
 class Row(NamedTuple):
     id: str
@@ -81,6 +83,13 @@ def id_part(text: StoredKey) -> str:
 def owner_of(row_id: str) -> str:
     """The limiter's name and the key, which are what a transaction locks."""
     return row_id[: row_id.index("|", row_id.index("|") + 1)]
+
+
+def texts_of(ids: Iterable[str], found: bytes | None) -> dict[str, str | None]:
+    """Read the JSON object in which a database gives the rows that it has found for these ids."""
+    # A damaged row may hold any bytes.
+    texts: dict[str, str | None] = dict.fromkeys(ids)
+    return texts | json.loads(found.decode(errors="replace")) if found else texts
 
 
 def check_version(stored: str, where: str) -> None:

@@ -1,16 +1,18 @@
-"""The tables that the rules run on. They hold one batch's rows, and are empty in between."""
+"""The tables that the rules run on. They hold the rows of one batch at a time."""
 
 import json
-import secrets
-from collections.abc import Hashable, Iterator, Mapping
+import random
+from _thread import RLock
+from collections.abc import Hashable
 from itertools import takewhile
 from typing import Any
 from weakref import WeakValueDictionary
 
 from distlimit_async._core.forks import restart_after_fork
+from distlimit_async._core.interrupts import raise_if_interrupt
 from distlimit_async._core.rules.queue import Queue
 from distlimit_async._core.rules.transaction import Generations
-from distlimit_async.backends.sql.pages import PagedArray
+from distlimit_async.backends.sql.pages import PagedArray, Reading
 from distlimit_async.backends.sql.schema import (
     Row,
     check_numbers,
@@ -45,39 +47,39 @@ class Table:
     def save(self, key: Hashable, state: State) -> None:
         self.states[key] = state
 
-    def fill(self, key: Hashable, row_id: str, loaded: Mapping[str, str]) -> bool:
+    def fill(self, key: Hashable, row_id: str, text: str, read: Reading) -> bool:
         """Read a loaded row. If it is damaged, put an empty state in its place and return False."""
         try:
-            value, queue = json.loads(loaded[row_id]), None
+            value, queue = json.loads(text), None
             if type(value) is dict:
                 value, queue = value["state"], queue_from_json(value)
-            self.states[key] = self.decode(row_id, value, loaded)
-        except (ValueError, TypeError, LookupError, OverflowError, RecursionError):
+            self.states[key] = self.decode(row_id, value, read)
+        except (ValueError, TypeError, LookupError, OverflowError, RecursionError) as error:
+            raise_if_interrupt(error)
             self.states[key] = self.empty
             return False
         if queue is not None:
             self.queues[key] = queue
         return True
 
-    def decode(self, row_id: str, value: list[Any], loaded: Mapping[str, str]) -> State:
+    def decode(self, row_id: str, value: list[Any], read: Reading) -> State:
         stamp, lapse = value
         check_numbers(value)
         return stamp, lapse
 
-    def rows(self, row_id: str, state: State, queue: Queue | None, now: int) -> Iterator[Row]:
+    def rows(self, row_id: str, state: State, queue: Queue | None, now: int) -> list[Row]:
         """What to write for a key that has changed."""
-        value: object = state
-        needed_until = state[LAPSE]
-        if queue is not None:
-            value = {"state": state, **queue_to_json(queue)}
-            ends = [claim.expires_at for claim in queue.claims]
-            ends += [placeholder.expires_at for placeholder in queue.placeholders]
-            needed_until = max(needed_until, max(ends, default=now) + _CLAIM_GRACE)
-        yield Row(row_id, to_json(value), _rounded_up(needed_until, now))
+        if queue is None:
+            return [Row(row_id, to_json(state), _rounded_up(state[LAPSE], now))]
+        ends = [claim.expires_at for claim in queue.claims]
+        ends += [placeholder.expires_at for placeholder in queue.placeholders]
+        needed_until = max(state[LAPSE], max(ends, default=now) + _CLAIM_GRACE)
+        value = to_json({"state": state, **queue_to_json(queue)})
+        return [Row(row_id, value, _rounded_up(needed_until, now))]
 
 
 class ShareTable(Table):
-    def decode(self, row_id: str, value: list[Any], loaded: Mapping[str, str]) -> State:
+    def decode(self, row_id: str, value: list[Any], read: Reading) -> State:
         stamp, lapse, tag, virtual_time = value
         check_numbers([stamp, lapse])
         return stamp, lapse, float(tag), float(virtual_time)
@@ -87,7 +89,7 @@ class TicketTable(Table):
     def describe(self, strategy: Strategy) -> None:
         self._debit_size = 1 + strategy.state_size
 
-    def decode(self, row_id: str, value: list[Any], loaded: Mapping[str, str]) -> State:
+    def decode(self, row_id: str, value: list[Any], read: Reading) -> State:
         check_numbers(value)
         if len(value) < 2 or (len(value) - 2) % self._debit_size:
             raise ValueError("it is cut short")
@@ -100,7 +102,7 @@ class CountTable(Table):
         # A user's strategy may keep other values after its numbers.
         self._numbers = len(list(takewhile(lambda field: type(field) is int, self.empty)))
 
-    def decode(self, row_id: str, value: list[Any], loaded: Mapping[str, str]) -> State:
+    def decode(self, row_id: str, value: list[Any], read: Reading) -> State:
         check_numbers(value[: self._numbers])
         if len(value) != len(self.empty):
             raise ValueError("it has the wrong number of fields")
@@ -110,26 +112,38 @@ class CountTable(Table):
 class LogTable(CountTable):
     """Counts whose state ends in an array of older entries."""
 
-    def decode(self, row_id: str, value: list[Any], loaded: Mapping[str, str]) -> State:
-        *fields, older = super().decode(row_id, value, loaded)
-        state = *fields, None if older is None else PagedArray(row_id, loaded, older)
+    _last_written: tuple[str, str, State] | None = None  # an id, a text, and what that stands for
+
+    def fill(self, key: Hashable, row_id: str, text: str, read: Reading) -> bool:
+        # The rules add to the array in place, so a state that was kept can serve only once.
+        last, self._last_written = self._last_written, None
+        if last is None or last[:2] != (row_id, text):
+            return super().fill(key, row_id, text, read)
+        *_, older = self.states[key] = last[2]
+        older.start_again(read)
+        return True
+
+    def decode(self, row_id: str, value: list[Any], read: Reading) -> State:
+        *fields, older = super().decode(row_id, value, read)
+        state = *fields, None if older is None else PagedArray(row_id, read, older)
         check_entries(state)
         return state
 
-    def rows(self, row_id: str, state: State, queue: Queue | None, now: int) -> Iterator[Row]:
-        *fields, older = state
+    def rows(self, row_id: str, state: State, queue: Queue | None, now: int) -> list[Row]:
+        fields, older = state[:-1], state[-1]
         if older is None:
-            yield from super().rows(row_id, state, queue, now)
-            return
+            return super().rows(row_id, state, queue, now)
         if not isinstance(older, PagedArray):  # The log has begun its array in this batch.
-            entries, older = older, PagedArray(row_id, {}, None)
+            entries, older = older, PagedArray(row_id, Reading({}), None)
             older.fromlist(entries)
-        yield from super().rows(row_id, (*fields, older.to_json()), queue, now)
+        rows = super().rows(row_id, (*fields, older.to_json()), queue, now)
+        if queue is None:
+            self._last_written = row_id, rows[0].value, (*fields, older)
         # An entry that has expired is still read by the count's next call, if that comes before
         # the count lapses. That is within a period and a segment, which is at most two periods.
-        expires_at = state[LAPSE] + 2 * self.span
         for page_id, text in older.changed_pages():
-            yield Row(page_id, text, expires_at)
+            rows.append(Row(page_id, text, state[LAPSE] + 2 * self.span))
+        return rows
 
 
 def _rounded_up(expires_at: int, now: int) -> int:
@@ -139,18 +153,23 @@ def _rounded_up(expires_at: int, now: int) -> int:
 
 
 class Workspace:
-    """The rules' transaction. Whoever holds the database's connection has sole use of it."""
+    """The rules' transaction. A batch holds its `lock` while the rules run."""
 
     def __init__(self) -> None:
         self.generations = Generations()
         self.woken: list[int] = []
+        self.in_use: set[Table] = set()
         self._tables: WeakValueDictionary[tuple[str, str], Table] = WeakValueDictionary()
         self._start_afresh()
         restart_after_fork(self)
 
     def begin(self) -> None:
         """No process knows which generations the others have used, so each batch draws its own."""
-        self.generations.current = secrets.randbits(48)
+        for table in self.in_use:
+            table.states.clear()
+            table.queues.clear()
+        self.in_use.clear()
+        self.generations.current = self._random_bits(48)
         self.woken = []
 
     def counts(self, limit: Limit) -> Table:
@@ -187,7 +206,6 @@ class Workspace:
         )
 
     def _start_afresh(self) -> None:
-        self._last_claim = secrets.randbits(48)
-        for table in list(self._tables.values()):
-            table.states.clear()
-            table.queues.clear()
+        self.lock = RLock()
+        self._random_bits = random.Random().getrandbits  # which the system seeds
+        self._last_claim = self._random_bits(48)

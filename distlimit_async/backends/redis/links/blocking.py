@@ -22,13 +22,14 @@ from distlimit_async.backends.redis.counts import RedisCounts
 from distlimit_async.backends.redis.links.link import Link
 from distlimit_async.backends.redis.links.on_loop import LoopLink
 from distlimit_async.backends.redis.routing.cluster import read_slots
-from distlimit_async.backends.redis.script.codec import ADJUST, PEEK, Codec, RedisRequest, keys_of
+from distlimit_async.backends.redis.script.codec import ADJUST, PEEK, Codec, RedisRequest
 from distlimit_async.backends.redis.topology.directory import LOOK_UP_GAP, Directory
 from distlimit_async.backends.redis.topology.sources import query
 from distlimit_async.backends.redis.transport.blocking_pipe import BlockingPipe, PipedRequest
 from distlimit_async.backends.redis.transport.blocking_pool import BlockingPool
 from distlimit_async.backends.redis.transport.settings import Settings
 from distlimit_async.backends.redis.transport.target import Address
+from distlimit_async.backends.request import keys_of
 from distlimit_async.calls import Answer, Call
 from distlimit_async.errors import BackendUnavailable, LimiterError
 

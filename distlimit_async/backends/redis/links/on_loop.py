@@ -11,12 +11,13 @@ from distlimit_async._core.changes import Changes
 from distlimit_async.backends.redis import spread
 from distlimit_async.backends.redis.counts import RedisCounts
 from distlimit_async.backends.redis.links.link import Link
-from distlimit_async.backends.redis.script.codec import ADJUST, PEEK, Codec, RedisRequest, keys_of
+from distlimit_async.backends.redis.script.codec import ADJUST, PEEK, Codec, RedisRequest
 from distlimit_async.backends.redis.script.replies import read_wake_up
 from distlimit_async.backends.redis.transport.loop_pipe import LoopPipe
 from distlimit_async.backends.redis.transport.pool import Pool
 from distlimit_async.backends.redis.transport.settings import Settings
 from distlimit_async.backends.redis.transport.target import Address
+from distlimit_async.backends.request import keys_of
 from distlimit_async.calls import Call
 from distlimit_async.errors import BackendUnavailable, LimiterError
 

@@ -5,7 +5,7 @@ tags share a script only on a connection that is known to reach one whole server
 Elsewhere each tag has a script of its own, and a call with several tags is spread as on a cluster.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from math import inf
 
 from redis.asyncio.connection import AbstractConnection
@@ -46,17 +46,15 @@ class EndpointRouter(Router):
         self._head = request.codec.head
         return self._pipe
 
-    async def log_in(self, pool: Lender, on_progress: Callable[[], None]) -> AbstractConnection:
+    async def log_in(self, pool: Lender) -> AbstractConnection:
         connection = await log_in(pool)
         if not self._surveys:
             return connection
-        on_progress()
         try:
-            kind = await survey(connection, self._head, self._pipe.node, on_progress)
+            kind = await survey(connection, self._head, self._pipe.node)
         except BaseException:
             pool.discard(connection)
             raise
-        on_progress()
         if kind is Kind.HUNG_UP:
             pool.discard(connection)
             connection = await log_in(pool)

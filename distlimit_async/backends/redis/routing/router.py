@@ -1,6 +1,6 @@
 """Routes requests to pipes. Here there is one server, and subclasses find theirs."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any, Protocol
 
 from redis.asyncio.connection import AbstractConnection
@@ -52,8 +52,8 @@ class Router:
         """The runs of the script that a batch needs."""
         return commands_for(batch)
 
-    async def log_in(self, pool: Lender, on_progress: Callable[[], None]) -> AbstractConnection:
-        """A connection for a pipe. `on_progress` gives the next step a new deadline."""
+    async def log_in(self, pool: Lender) -> AbstractConnection:
+        """A connection for a pipe."""
         return await log_in(pool)
 
     def redirect(self, command: Command, reply: ResponseError, pipe: Pipe) -> None:

@@ -57,7 +57,7 @@ from distlimit_async.strategies.base import GENERATION, LAPSE, STAMP
 # As plain numbers, which are quicker to compare and to format.
 LIMITS, TAKE, JUDGE, PEEK, ADJUST = map(int, Entry)
 
-_key_of, _keys_of = attrgetter("key"), attrgetter("call.keys")
+_keys_of = attrgetter("call.keys")
 _costs_of, _kind_of = attrgetter("call.costs"), attrgetter("codec", "verb", "call.terms")
 
 
@@ -186,11 +186,6 @@ class RedisRequest(Request):
         self.verb = verb
         self.call = call
         self.changes = changes
-
-
-def keys_of(changes: Changes) -> Call:
-    """What stands for the call in an adjustment."""
-    return Call(tuple(map(_key_of, changes)), ())
 
 
 class Heading(NamedTuple):

@@ -9,7 +9,7 @@ from redis.exceptions import ResponseError
 
 from distlimit_async.backends.redis.transport.failures import no_answer, translate
 from distlimit_async.backends.redis.transport.overdue import Overdue
-from distlimit_async.backends.redis.transport.pool import Lender, Pool
+from distlimit_async.backends.redis.transport.pool import Lender, Pool, on_progress
 from distlimit_async.backends.redis.transport.target import Address, node_name
 from distlimit_async.backends.redis.transport.watchdog import ITERATIONS_TO_CONNECT, Watchdog
 from distlimit_async.errors import BackendMisconfigured, LimiterError
@@ -39,19 +39,20 @@ class Source:
     def __init__(self, address: Address, pool: Pool, question: Question[Any]) -> None:
         self.address, self.pool, self._question = address, pool, question
         self._asking: asyncio.Task[Any] | None = None
-        self._asked_at = 0.0
+        self._heard_at = 0.0  # or asked, if that was later
+        self.on_progress: Callable[[], None] = lambda: None
         self._overdue = Overdue()
 
     def ask(self, timeout: float) -> "asyncio.Task[Any]":
         """Ask, unless the last question is unanswered and still has time."""
         now = asyncio.get_running_loop().time()
-        if now >= self._asked_at + timeout:
+        if now >= self._heard_at + timeout:
             self.give_up()
         if self._asking is None or self._asking.done():
             self._asking = asyncio.Task(self._ask(), context=contextvars.Context())
             # The look-up may be over before this fails, and asyncio would log the error.
             self._asking.add_done_callback(lambda task: task.cancelled() or task.exception())
-            self._asked_at = now
+            self._heard_at = now
         return self._asking
 
     def give_up(self) -> None:
@@ -66,7 +67,13 @@ class Source:
 
     async def _ask(self) -> Any:
         self._overdue.raise_misconfiguration()
+        on_progress.set(self._progressed)
         return await self._question(self)
+
+    def _progressed(self) -> None:
+        if asyncio.current_task() is self._asking:
+            self._heard_at = asyncio.get_running_loop().time()
+            self.on_progress()
 
 
 async def ask_all(
@@ -84,6 +91,8 @@ async def ask_all(
     silence = asyncio.get_running_loop().create_future()
     watchdog = Watchdog(timeout, silence.cancel)
     watchdog.start(ITERATIONS_TO_CONNECT)
+    for source in pending.values():
+        source.on_progress = watchdog.postpone
     answers: list[Any] = []
     errors: list[LimiterError] = []
 

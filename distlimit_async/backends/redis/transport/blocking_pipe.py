@@ -140,7 +140,7 @@ class BlockingPipe(Line, Pipe):
             self._wire = wire
 
     def _log_in(self) -> object:
-        return run_blocking(self._router.log_in(self._pool, lambda: None))
+        return run_blocking(self._router.log_in(self._pool))
 
     def _lose(self, exchange: Exchange, error: Exception) -> None:
         self.disconnect()

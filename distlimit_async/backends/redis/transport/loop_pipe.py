@@ -18,7 +18,7 @@ from distlimit_async.backends.redis.transport.command import Command
 from distlimit_async.backends.redis.transport.failures import no_answer, translate
 from distlimit_async.backends.redis.transport.overdue import Overdue
 from distlimit_async.backends.redis.transport.pipe import LARGEST_BATCH, Owner, Pipe
-from distlimit_async.backends.redis.transport.pool import Pool
+from distlimit_async.backends.redis.transport.pool import Pool, on_progress
 from distlimit_async.backends.redis.transport.subscriber import Subscriber
 from distlimit_async.backends.redis.transport.vigil import Vigil
 from distlimit_async.backends.redis.transport.watchdog import (
@@ -202,7 +202,8 @@ class LoopPipe(Pipe):
 
     async def _connect(self) -> None:
         self._overdue.raise_misconfiguration()
-        connection = await self._router.log_in(self.pool, self._login_progressed)
+        on_progress.set(self._login_progressed)
+        connection = await self._router.log_in(self.pool)
         if self._wire:  # another attempt was quicker
             return await self.pool.release(connection)
         self._wire = take_over(self.pool, connection, self._receive, self._lost)
@@ -210,7 +211,7 @@ class LoopPipe(Pipe):
 
     def _login_progressed(self) -> None:
         if asyncio.current_task() is self._connecting:
-            self._watchdog.restart(ITERATIONS_TO_CONNECT)
+            self._watchdog.postpone()
 
     def _connected(self, attempt: "asyncio.Task[None]") -> None:
         error = None if attempt.cancelled() else attempt.exception()

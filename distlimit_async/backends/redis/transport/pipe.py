@@ -9,7 +9,7 @@ loop_pipe.py carries this out for an event loop, and blocking_pipe.py for blocki
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, Protocol
 
 from redis.asyncio.connection import AbstractConnection
@@ -39,7 +39,7 @@ class Routing(Protocol):
     def redirect(self, command: Command, reply: ResponseError, pipe: "Pipe") -> None: ...
     def absorbs(self, command: Command, reply: ResponseError, pipe: "Pipe") -> bool: ...
     def answered_in_an_outage(self) -> None: ...
-    async def log_in(self, pool: Lender, on_progress: Callable[[], None]) -> AbstractConnection: ...
+    async def log_in(self, pool: Lender) -> AbstractConnection: ...
 
 
 class Owner(Receiver, Protocol):

@@ -1,16 +1,22 @@
 """Opens connections to one server, with redis-py doing the TLS handshake and the login."""
 
 import socket
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import partial
 from ipaddress import ip_address
 from typing import Any, Protocol, TypeVar
 
 from redis.asyncio import ConnectionPool
-from redis.asyncio.connection import AbstractConnection, Connection, SSLConnection
+from redis.asyncio.connection import (
+    AbstractConnection,
+    Connection,
+    SSLConnection,
+    UnixDomainSocketConnection,
+)
 from redis.credentials import CredentialProvider
-from redis.exceptions import ConnectionError
+from redis.exceptions import ConnectionError, ResponseError
 
 from distlimit_async._core.interrupts import raise_if_interrupt
 from distlimit_async._core.threads import unpatched
@@ -27,6 +33,9 @@ _NOT_COPIED = (
 # The system's default is to wait two hours, by when a NAT or a load balancer has long forgotten
 # an idle connection. Each system has only some of these names.
 _KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPALIVE": 30, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}
+
+# What a task's connections call whenever they hear from a server.
+on_progress = ContextVar[Callable[[], None]]("on_progress", default=lambda: None)
 
 
 class Lender(Protocol):
@@ -64,18 +73,38 @@ def unnamed(connection: T) -> T:
     return connection
 
 
-class _OwnLookUp(Connection):
+class _Reporting(AbstractConnection):
+    """A login takes many round trips, and a timeout bounds the silence in each, not their sum."""
+
+    async def read_response(self, *args: Any, **options: Any) -> Any:
+        try:
+            reply = await super().read_response(*args, **options)
+        except ResponseError:
+            on_progress.get()()
+            raise
+        on_progress.get()()
+        return reply
+
+
+class _UnixSocket(_Reporting, UnixDomainSocketConnection):
+    pass
+
+
+class _OwnLookUp(_Reporting, Connection):
     """asyncio looks a host name up in the default executor, which the application may fill."""
 
     _ip: str
 
     async def _connect(self) -> None:
-        *others, last = await _addresses_of(self.host, self.port)
-        for self._ip in others:
-            with suppress(OSError):
-                return await super()._connect()  # type: ignore[no-any-return, no-untyped-call]
-        self._ip = last
-        await super()._connect()  # type: ignore[no-untyped-call]
+        addresses = await _addresses_of(self.host, self.port)
+        on_progress.get()()
+        for self._ip in addresses:
+            try:
+                await super()._connect()  # type: ignore[no-untyped-call]
+                return on_progress.get()()
+            except OSError:
+                if self._ip is addresses[-1]:
+                    raise
 
     def _connection_arguments(self) -> Mapping[str, Any]:
         arguments = {**super()._connection_arguments(), "host": self._ip}
@@ -86,7 +115,11 @@ class _OwnLookUpWithTLS(_OwnLookUp, SSLConnection):
     pass
 
 
-_WITH_OWN_LOOK_UP = {Connection: _OwnLookUp, SSLConnection: _OwnLookUpWithTLS}
+_OUR_OWN = {
+    Connection: _OwnLookUp,
+    SSLConnection: _OwnLookUpWithTLS,
+    UnixDomainSocketConnection: _UnixSocket,
+}
 
 
 async def _addresses_of(host: str, port: int) -> list[str]:
@@ -116,7 +149,7 @@ class Pool(ConnectionPool):
     ) -> None:
         kept = connection_options(options, address)
         kind = kept.get("connection_class", Connection)
-        kept["connection_class"] = _WITH_OWN_LOOK_UP.get(kind, kind)
+        kept["connection_class"] = _OUR_OWN.get(kind, kind)
         # The pipe has its own deadline, which does not take a busy event loop for an outage.
         super().__init__(**kept, socket_timeout=None, socket_connect_timeout=None)
         self._first: AbstractConnection | None = like._first if like else None

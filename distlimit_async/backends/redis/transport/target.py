@@ -16,6 +16,7 @@ from redis.asyncio.sentinel import SentinelConnectionPool
 
 from distlimit_async._core.passwords import check_password_is_in_place
 from distlimit_async.backends.redis.transport.pool import Pool
+from distlimit_async.backends.spellings import is_true, unwrapped
 from distlimit_async.errors import BackendMisconfigured
 
 Address = tuple[str, int]
@@ -60,7 +61,7 @@ def node_name(address: Address) -> str:
 
 def read_target(source: object) -> Target:
     if isinstance(source, str):
-        target = _from_url(source.strip())
+        target = _from_url(unwrapped(source))
     elif isinstance(source, RedisCluster):
         nodes = source.nodes_manager
         options = _lent(source.connection_kwargs)
@@ -118,8 +119,9 @@ def _from_url(url: str) -> Target:
         )
     check_password_is_in_place("Redis", rest)
     base, _, topology = scheme.partition("+")
+    base, rest = _with_tls_in_the_scheme(base, rest)
     if not topology:
-        return Target(_parse(f"{scheme}://{rest}"))
+        return Target(_parse(f"{base}://{rest}"))
 
     # urlsplit takes one host, so the list of them comes out first.
     hosts_end = min((rest + "/?").index(mark) for mark in "/?")
@@ -143,6 +145,21 @@ def _from_url(url: str) -> Target:
     return Target(options, seeds, unquote(service), {**options, **secrets, "db": 0}, remap)
 
 
+def _with_tls_in_the_scheme(scheme: str, rest: str) -> tuple[str, str]:
+    """Some hosts and clients ask for TLS with `ssl=true` or `tls=true`."""
+    address, _, query = rest.partition("?")
+    kept = []
+    for option in filter(None, query.split("&")):
+        name, _, value = option.partition("=")
+        if name.lower() not in ("ssl", "tls"):
+            kept.append(option)
+        elif is_true(name, value) and scheme != "unix":
+            scheme = "rediss"
+        elif is_true(name, value) or scheme == "rediss":
+            raise ValueError(f"the Redis URL's {option} contradicts its scheme, {scheme}://")
+    return scheme, f"{address}?{'&'.join(kept)}"
+
+
 def _parse(url: str) -> dict[str, Any]:
     options = None
     with suppress(ValueError):  # whose message, which may quote a password, must not be chained
@@ -157,4 +174,6 @@ def _parse(url: str) -> dict[str, Any]:
         options["ssl_cert_reqs"] = str(written).lower().removeprefix("ssl.").removeprefix("cert_")
         if options["ssl_cert_reqs"] not in _CERT_REQS:
             raise ValueError(f"ssl_cert_reqs is one of {', '.join(_CERT_REQS)}, not {written!r}")
+        if options["ssl_cert_reqs"] == "none":  # redis-py 6.0.0 does not see that this follows.
+            options["ssl_check_hostname"] = False
     return options

@@ -32,6 +32,11 @@ class Watchdog:
         self._started_at = self._loop.time()
         self._checks, self._iterations = _CHECKS - 1, iterations
 
+    def postpone(self) -> None:
+        """Give a step of a login its own deadline, if there still is one."""
+        if self._started_at is not None:
+            self.restart(ITERATIONS_TO_CONNECT)
+
     def clear(self) -> None:
         """Drop the deadline. The timer is left to run out, as it may soon be needed again."""
         self._started_at = None

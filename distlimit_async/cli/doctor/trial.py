@@ -6,13 +6,14 @@ from collections import Counter
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from distlimit_async import AsyncLimiter, FixedWindow, RedisBackend
+from distlimit_async import AsyncLimiter, FixedWindow
+from distlimit_async.backends.base import Backend
 
 _KEYS, _LIMIT, _ROUNDS = 20, 5, 20
 _WINDOW = 60  # seconds, for which a key stays if the trial is cut short
 
 
-async def try_calls(backend: RedisBackend, namespace: str) -> tuple[bool, str]:
+async def try_calls(backend: Backend, namespace: str) -> tuple[bool, str]:
     """Whether the limits held exactly, and what was counted. Its keys are removed afterwards."""
     limiter = AsyncLimiter(
         FixedWindow(_LIMIT, _WINDOW, start="first_call"), backend, name=namespace

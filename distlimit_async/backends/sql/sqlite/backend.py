@@ -3,7 +3,7 @@
 import os
 
 from distlimit_async.backends.sql.backend import SQLBackend, UsersClock
-from distlimit_async.backends.sql.sqlite import SQLite
+from distlimit_async.backends.sql.sqlite.database import SQLite
 from distlimit_async.units import Duration
 
 
@@ -15,7 +15,8 @@ class SQLiteBackend(SQLBackend):
 
     Args:
         path: The file. A relative path is read from the current folder as it is now.
-        timeout: How long a call waits for the file's lock, before that is an outage.
+        timeout: How long a call waits for the file's lock, before that is an outage. The default
+            is that of `sqlite3`.
         clock: A `ManualClock`, or a function like `time.time`, instead of the machine's clock.
 
     Raises:
@@ -26,20 +27,15 @@ class SQLiteBackend(SQLBackend):
     """
 
     def __init__(
-        self, path: str | os.PathLike[str], *, timeout: Duration = 1.0, clock: UsersClock = None
+        self, path: str | os.PathLike[str], *, timeout: Duration = 5.0, clock: UsersClock = None
     ) -> None:
         super().__init__(timeout, clock)
         self.path = _checked_path(path)
         self.scope = "sqlite"  # Processes may know one file by different paths.
-        self._file = SQLite(self.path, self._timeout)
-        self._attach(self._file, self.path, has_own_clock=False)
+        self._attach(SQLite(self.path, self._timeout, self.clock), self.path)
 
     def __repr__(self) -> str:
         return f"<SQLiteBackend {self.path}>"
-
-    def close(self) -> None:
-        super().close()
-        self._file.close()  # An event loop may have opened it, and does not close it as it ends.
 
 
 def _checked_path(path: object) -> str:

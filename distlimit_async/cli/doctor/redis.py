@@ -1,29 +1,22 @@
-"""What `doctor` asks of each server. It writes only keys of its own, which expire in seconds."""
+"""What `doctor` asks of each Redis server."""
 
 import asyncio
 import hashlib
 import secrets
-import statistics
-from collections.abc import AsyncIterator
-from time import perf_counter
-from typing import Any, Literal, NamedTuple
+from collections.abc import AsyncIterator, Sequence
+from typing import Any, NamedTuple
 
 from redis.exceptions import AuthenticationError, ResponseError
 
-from distlimit_async import BackendMisconfigured, LimiterError, RedisBackend
+from distlimit_async import BackendMisconfigured, LimiterError, RedisBackend, Strategy
 from distlimit_async.backends.redis import inspection, layout
 from distlimit_async.backends.redis.inspection import Node, pattern
 from distlimit_async.backends.redis.survey import Kind
 from distlimit_async.backends.redis.transport.failures import remedy_for
-from distlimit_async.cli.output import one_line
-from distlimit_async.cli.trial import try_calls
-
-Status = Literal["ok", "unknown", "warning", "failed"]
-Result = tuple[str, Status, str, str]  # the fields of a `Finding` that follow its server
+from distlimit_async.cli.doctor.findings import Findings, Result, decision, round_trip
+from distlimit_async.units import DAY
 
 _OLDEST = (6, 2)
-_SLOW = 0.010  # seconds for a round trip
-_PINGS = 9
 _MOST_TRIES = 2000  # to find a key in one of a cluster node's slots
 _PLAIN_TRIES = 16  # to find one that is not in them
 _NOTHING = "return 1"
@@ -54,69 +47,55 @@ _NO_WRITES = {
 }
 
 
-class Finding(NamedTuple):
-    """One check of one server. `mend` says how to fix it. The names are the keys of `--json`."""
-
-    server: str
-    check: str
-    status: Status
-    found: str
-    mend: str
-
-
-async def examine(backend: RedisBackend, namespace: str) -> list[Finding]:
+async def examine(
+    backend: RedisBackend, namespace: str, limits: Sequence[Strategy] = ()
+) -> Findings:
     """Check every primary, and then, if they pass, make real calls and count them."""
     whole = inspection.address(backend)
     try:
         nodes = await inspection.primaries(backend)
     except LimiterError as error:
-        return [_finding(whole, _unreachable(error))]
-    each = await asyncio.gather(*(_examine_node(backend, namespace, node) for node in nodes))
-    findings = [finding for findings in each for finding in findings]
-    if all(finding.status != "failed" for finding in findings):
-        findings.append(_finding(whole, await _calls(backend, namespace)))
+        return {whole: [_unreachable(error)]}
+
+    async def results_for(node: Node) -> list[Result]:
+        results = []
+        try:
+            async for result in _checks(backend, namespace, node, limits):
+                results.append(result)
+        except LimiterError as error:
+            results.append(_unreachable(error))
+        return results
+
+    each = await asyncio.gather(*map(results_for, nodes))
+    findings = {node.address: results for node, results in zip(nodes, each, strict=True)}
+    if all(result.status != "failed" for results in each for result in results):
+        mend = "the server must run Lua as Redis 6.2 does; behind a proxy, leave sharded out"
+        findings.setdefault(whole, []).append(await decision(backend, namespace, mend))
     return findings
 
 
-def _finding(server: str, result: Result) -> Finding:
-    check, status, found, mend = result
-    return Finding(server, check, status, one_line(found), one_line(mend))
-
-
-async def _examine_node(backend: RedisBackend, namespace: str, node: Node) -> list[Finding]:
-    findings = []
-    try:
-        async for result in _checks(backend, namespace, node):
-            findings.append(_finding(node.address, result))
-    except LimiterError as error:
-        findings.append(_finding(node.address, _unreachable(error)))
-    return findings
-
-
-async def _checks(backend: RedisBackend, namespace: str, node: Node) -> AsyncIterator[Result]:
+async def _checks(
+    backend: RedisBackend, namespace: str, node: Node, limits: Sequence[Strategy]
+) -> AsyncIterator[Result]:
     info = await _info(node)
-    yield "reach", "ok", "connected", ""
+    yield Result("reach", "ok", "connected")
     yield _version(info)
     yield (endpoint := await _endpoint(backend, namespace, node, info))
-    if _has_failed(endpoint):
+    if endpoint.status == "failed":
         return
     script = await _script_runner(backend, namespace, node)
     if script is None:
         mend = "use redis+cluster://HOSTS, and check that the node has slots"
-        yield "scripts", "failed", "the node redirects to others", mend
+        yield Result("scripts", "failed", "the node redirects to others", mend)
         return
     yield (scripts := await _scripts(backend, script))
-    if not _has_failed(scripts):
+    if scripts.status != "failed":
         yield await _time(backend, script)
         yield await _permissions(backend, script)
     yield await _scanning(node)
     yield _eviction(info)
-    yield await _round_trip(script)
-
-
-def _has_failed(result: Result) -> bool:
-    _, status, _, _ = result
-    return status == "failed"
+    yield await _persistence(node, info, limits)
+    yield await round_trip(lambda: script.run(_NOTHING))  # A proxy would answer a PING itself.
 
 
 def _unreachable(error: LimiterError) -> Result:
@@ -125,7 +104,7 @@ def _unreachable(error: LimiterError) -> Result:
         mend = "put the right user and password in the URL, with any / ? # % percent-encoded"
     elif isinstance(error.__cause__, ResponseError):
         mend = "check the URL's scheme and database; a user may need +select or +cluster|slots"
-    return "reach", "failed", str(error), mend
+    return Result("reach", "failed", str(error), mend)
 
 
 async def _info(node: Node) -> dict[str, str]:
@@ -139,36 +118,40 @@ def _version(info: dict[str, str]) -> Result:
     """Only the calls can fail a server, as one that is not Redis may give any version."""
     for server in "valkey", "kvrocks", "dragonfly":
         if version := info.get(f"{server}_version"):
-            return "version", "ok", f"{server.title()} {version}", ""
+            return Result("version", "ok", f"{server.title()} {version}")
     if not (version := info.get("redis_version")):
-        return "version", "unknown", "INFO does not tell; Redis 6.2 or later is needed", ""
+        return Result("version", "unknown", "INFO does not tell; Redis 6.2 or later is needed")
     if tuple(int(part) for part in version.split(".")[:2] if part.isdigit()) < _OLDEST:
         mend = "if it really is Redis, upgrade to 6.2 or later, or to Valkey"
-        return "version", "warning", f"Redis {version}", mend
-    return "version", "ok", f"Redis {version}", ""
+        return Result("version", "warning", f"Redis {version}", mend)
+    return Result("version", "ok", f"Redis {version}")
 
 
 async def _endpoint(
     backend: RedisBackend, namespace: str, node: Node, info: dict[str, str]
 ) -> Result:
     if inspection.is_cluster(backend):
-        return "topology", "ok", "a primary of a cluster", ""
+        return Result("topology", "ok", "a primary of a cluster")
     if not inspection.is_plain(backend):
-        return "topology", "ok", "the primary that the sentinels name", ""
+        return Result("topology", "ok", "the primary that the sentinels name")
     if "sentinel" in (info.get("redis_mode"), info.get("server_mode")):
-        return "topology", "failed", "this is a sentinel", "use redis+sentinel://HOSTS/SERVICE"
+        return Result(
+            "topology", "failed", "this is a sentinel", "use redis+sentinel://HOSTS/SERVICE"
+        )
     try:
         kind = await node.survey(layout.head(backend.prefix, namespace))
     except BackendMisconfigured as error:
         found, _, mend = str(error).rpartition("; ")
-        return "topology", "failed", found, mend
+        return Result("topology", "failed", found, mend)
     setting = inspection.sharded_setting(backend)
     if kind is Kind.UNKNOWN:
-        return "topology", "unknown", kind.value, ""
+        return Result("topology", "unknown", kind.value)
     if kind is not Kind.WHOLE and setting is False:
-        return "topology", "warning", f"{kind.value}, but sharded=False", "leave sharded out"
+        return Result(
+            "topology", "warning", f"{kind.value}, but sharded=False", "leave sharded out"
+        )
     how = "calls share scripts" if kind is Kind.WHOLE and not setting else "a script for each key"
-    return "topology", "ok", f"{kind.value}: {how}", ""
+    return Result("topology", "ok", f"{kind.value}: {how}")
 
 
 class _ScriptRunner(NamedTuple):
@@ -204,40 +187,42 @@ async def _scripts(backend: RedisBackend, script: _ScriptRunner) -> Result:
                 mend = "bring back the cluster's missing nodes; see CLUSTER INFO"
             elif "permissions to access" in said:
                 mend = f"let the user reach the keys: ACL SETUSER <user> ~{pattern(backend)}"
-                return "permissions", "failed", found, mend
+                return Result("permissions", "failed", found, mend)
             elif remedy_for(reply):
                 mend = "ACL SETUSER <user> +eval +evalsha, or use a server that allows Lua"
             else:
                 mend = "check the server, and if it is a proxy the servers behind it"
-            return "scripts", "failed", found, mend
-    return "scripts", "ok", "EVAL and EVALSHA run", ""
+            return Result("scripts", "failed", found, mend)
+    return Result("scripts", "ok", "EVAL and EVALSHA run")
 
 
 async def _time(backend: RedisBackend, script: _ScriptRunner) -> Result:
     if not inspection.uses_server_time(backend):
-        return "time", "ok", "not needed, as the backend has a clock of its own", ""
+        return Result("time", "ok", "not needed, as the backend has a clock of its own")
     if isinstance(reply := await script.run("return redis.call('TIME')"), ResponseError):
         mend = "ACL SETUSER <user> +time, or else use RedisBackend(..., clock=time.time)"
-        return "time", "failed", f"scripts may not call TIME: {reply}", mend
-    return "time", "ok", "scripts can read the server's clock", ""
+        return Result("time", "failed", f"scripts may not call TIME: {reply}", mend)
+    return Result("time", "ok", "scripts can read the server's clock")
 
 
 async def _permissions(backend: RedisBackend, script: _ScriptRunner) -> Result:
     node = script.node
     if isinstance(reply := await script.run(_TRY_COMMANDS), ResponseError):
-        return "permissions", "failed", str(reply), "the server must run Lua as Redis 6.2 does"
+        return Result(
+            "permissions", "failed", str(reply), "the server must run Lua as Redis 6.2 does"
+        )
     refused = {name.decode(): why.decode(errors="replace") for name, why in reply}
     for code, mend in _NO_WRITES.items():
         if code in refused.get("SET", ""):
-            return "permissions", "failed", f"writes are refused: {refused['SET']}", mend
+            return Result("permissions", "failed", f"writes are refused: {refused['SET']}", mend)
     if inspection.is_cluster(backend) and isinstance(await node.attempt("ASKING"), ResponseError):
         refused["ASKING"] = ""
     if refused:
         # RPUSH is tried only after SET.
         needed = [*refused, *(["RPUSH"] if "SET" in refused else [])]
         mend = "ACL SETUSER <user> " + " ".join(f"+{name.lower()}" for name in needed)
-        return "permissions", "failed", f"refused: {', '.join(refused)}", mend
-    return "permissions", "ok", "every command that the limiter uses is allowed", ""
+        return Result("permissions", "failed", f"refused: {', '.join(refused)}", mend)
+    return Result("permissions", "ok", "every command that the limiter uses is allowed")
 
 
 async def _scanning(node: Node) -> Result:
@@ -245,40 +230,33 @@ async def _scanning(node: Node) -> Result:
         if isinstance(await node.attempt_optional(*command), ResponseError):
             found = f"{command[0]} is refused; limiters do not need it, but distlimit top does"
             mend = "ACL SETUSER <user> +scan +dbsize, or behind a proxy point top at each server"
-            return "scan", "warning", found, mend
-    return "scan", "ok", "distlimit top can list the keys", ""
+            return Result("scan", "warning", found, mend)
+    return Result("scan", "ok", "distlimit top can list the keys")
 
 
 def _eviction(info: dict[str, str]) -> Result:
     if not (policy := info.get("maxmemory_policy")):
-        return "eviction", "unknown", "INFO does not tell; the policy should be noeviction", ""
+        return Result("eviction", "unknown", "INFO does not tell; the policy should be noeviction")
     if policy == "noeviction":
-        return "eviction", "ok", policy, ""
+        return Result("eviction", "ok", policy)
     if info.get("maxmemory") == "0":
-        return "eviction", "ok", f"{policy}, but with no maxmemory nothing is evicted", ""
+        return Result("eviction", "ok", f"{policy}, but with no maxmemory nothing is evicted")
     found = f"{policy}: a full server drops counts and blocks, which silently resets limits"
     mend = "CONFIG SET maxmemory-policy noeviction, or keep limits apart from the cache"
-    return "eviction", "warning", found, mend
+    return Result("eviction", "warning", found, mend)
 
 
-async def _round_trip(script: _ScriptRunner) -> Result:
-    times = []
-    for _ in range(_PINGS):
-        started = perf_counter()
-        await script.run(_NOTHING)  # A proxy would answer a PING itself.
-        times.append(perf_counter() - started)
-    median = statistics.median(times)
-    found = f"{median * 1000:.2f} ms, the median of {_PINGS}"
-    if median > _SLOW:
-        mend = "every decision waits this long; move the server nearer, or look at its load"
-        return "round trip", "warning", found, mend
-    return "round trip", "ok", found, ""
-
-
-async def _calls(backend: RedisBackend, namespace: str) -> Result:
-    mend = "the server must run Lua as Redis 6.2 does; behind a proxy, leave sharded out"
-    try:
-        is_exact, found = await try_calls(backend, namespace)
-    except LimiterError as error:
-        return "decision", "failed", str(error), mend
-    return ("decision", "ok", found, "") if is_exact else ("decision", "failed", found, mend)
+async def _persistence(node: Node, info: dict[str, str], limits: Sequence[Strategy]) -> Result:
+    if info.get("aof_enabled") == "1" or "kvrocks_version" in info:
+        return Result("persistence", "ok", "each write is logged to disk")
+    reply = await node.attempt_optional("CONFIG", "GET", "save")
+    if isinstance(reply, ResponseError) or not reply:
+        return Result("persistence", "unknown", "CONFIG does not tell whether counts are saved")
+    if reply[1]:
+        found = "snapshots only, so a crash forgets the calls since the last"
+        return Result("persistence", "ok", found)
+    found = "nothing is saved, so a restart forgets the counts"
+    if quotas := [each for each in limits if each.span >= DAY and not each.is_leased]:
+        mend = "CONFIG SET appendonly yes, or keep long quotas in PostgreSQL"
+        return Result("persistence", "warning", f"{found}, all of {quotas[0]!r} among them", mend)
+    return Result("persistence", "ok", found)

@@ -1,0 +1,1 @@
+"""The PostgreSQL backend. Of these modules, only backend.py can be imported without psycopg."""

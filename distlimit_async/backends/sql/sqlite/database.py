@@ -1,0 +1,348 @@
+"""Runs batches on a SQLite file.
+
+A transaction runs on the caller's thread from start to end, even on an event loop. That takes less
+time than to hand it over, and a loop that is stalled can never be holding the file's lock. Only
+what waits leaves the loop: a busy lock, and what syncs the disk (opening the file, checkpoints).
+"""
+
+import atexit
+import os
+import sqlite3
+from _thread import RLock
+from collections.abc import Callable
+from contextlib import closing, suppress
+from functools import cache
+from itertools import chain
+from weakref import finalize
+
+from distlimit_async._core.clock import Clock, monotonic
+from distlimit_async._core.forks import restart_after_fork
+from distlimit_async._core.interrupts import raise_if_interrupt
+from distlimit_async._core.threads import Sleeper, native_lock
+from distlimit_async._core.weak_set import WeakSet
+from distlimit_async.backends.sql import schema
+from distlimit_async.backends.sql.batch import Batch
+from distlimit_async.backends.sql.database import Database, KnownRows, Sweeper
+from distlimit_async.backends.sql.sqlite.files import OpenFile, remove_stray_log
+from distlimit_async.backends.sql.steps import OFF_THE_LOOP, Steps
+from distlimit_async.errors import BackendMisconfigured, BackendUnavailable, LimiterError
+
+OLDEST = (3, 24)  # the first with ON CONFLICT
+
+CREATE = (
+    """CREATE TABLE distlimit (
+    id TEXT PRIMARY KEY,
+    value TEXT NOT NULL,
+    expires_at INTEGER NOT NULL
+) WITHOUT ROWID""",
+    "CREATE INDEX distlimit_expires_at ON distlimit (expires_at)",
+)
+
+# Each statement takes one step, whatever the batch. Every step lets go of the interpreter's lock,
+# which a busy thread may then keep for 5 ms while this one holds the file's.
+_LOAD = """SELECT CAST(json_group_object(stored.id, CAST(stored.value AS TEXT)) AS BLOB)
+FROM json_each(?) AS wanted CROSS JOIN distlimit AS stored ON stored.id = wanted.value"""
+# To set the expiry, even to what it is, would write a page of the index too.
+_UPDATE = "UPDATE distlimit SET value = ? WHERE id = ? AND expires_at = ?"
+_SWEEP = """DELETE FROM distlimit
+WHERE id IN (SELECT id FROM distlimit WHERE expires_at < ? ORDER BY expires_at LIMIT ?)"""
+_REWRITE_VERSION = "REPLACE INTO distlimit SELECT * FROM distlimit WHERE id = 'version'"
+_MOST_ROWS = 64  # in one statement
+
+_CHECKPOINT_ROWS = 4_000  # are written between two checkpoints
+_WAL_BYTES = 32 * 2**20  # A write-ahead log that has grown beyond this is cut back.
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.001, 0.01  # seconds between tries for the lock
+
+_REMEDIES = {
+    sqlite3.SQLITE_CANTOPEN: "it must be a file, in a folder that this user may write to",
+    sqlite3.SQLITE_READONLY: "this user must be able to write to the file and to its folder",
+    sqlite3.SQLITE_NOTADB: "give the path of a SQLite database, or of a file to create",
+    sqlite3.SQLITE_CORRUPT: "restore the file, or delete it to start with fresh counts",
+    sqlite3.SQLITE_ERROR: "the table named distlimit must be this library's own",
+}
+
+
+class SQLite(Database):
+    is_in_process = True
+
+    def __init__(self, path: str, timeout: float, clock: Clock) -> None:
+        self.name, self.longest_silence = f"SQLite file {path}", timeout
+        self._path, self._clock = path, clock
+        self._lock = RLock()  # held by whoever uses the connection
+        self._connection: sqlite3.Connection | None = None
+        self._file: OpenFile | None = None
+        self._finalizer: finalize[..., SQLite] | None = None
+        self._sweeper, self._known = Sweeper(), KnownRows()
+        self._data_version = 0  # which another connection's commit changes; 0 if not known
+        self._since_checkpoint = 0  # rows written
+        self._turns = 0  # that have been taken with the connection
+        _databases.add(self)
+        restart_after_fork(self)
+
+    def run(self, batch: Batch) -> None:
+        self._wait_for_the_file(batch, self._try)
+
+    def steps(self, batch: Batch) -> Steps[None]:
+        if self._lock.acquire(blocking=False):
+            try:
+                self._try(batch, may_block=False)
+            finally:
+                self._lock.release()
+        if not batch.is_committed:
+            yield OFF_THE_LOOP
+            self._wait_for_the_file(batch, self._try_in_turn)
+
+    def close(self, *, blocking: bool) -> None:
+        with self._lock:
+            # It is in a transaction only if a signal handler has interrupted that to close it.
+            if not (self._connection and self._connection.in_transaction):
+                self._disconnect()
+
+    def _wait_for_the_file(self, batch: Batch, attempt: Callable[[Batch], None]) -> None:
+        """Only the pauses count towards the timeout, as a stalled process is no busy file."""
+        waited = 0.0
+        while True:
+            attempt(batch)
+            if batch.is_committed:
+                return
+            if waited >= self.longest_silence:
+                raise self._stayed_locked()
+            pause, began = min(max(waited / 20, _SHORTEST_PAUSE), _LONGEST_PAUSE), monotonic()
+            Sleeper().sleep(pause)
+            waited += min(monotonic() - began, max(self.longest_silence / 8, pause))
+
+    def _try_in_turn(self, batch: Batch) -> None:
+        """Wait for the connection for as long as other threads are getting on with it."""
+        turns = self._turns
+        while not self._lock.acquire(timeout=self.longest_silence):
+            if turns == (turns := self._turns):
+                raise self._stayed_locked()
+        try:
+            self._try(batch)
+        finally:
+            self._lock.release()
+
+    def _try(self, batch: Batch, may_block: bool = True) -> None:
+        """Commit the batch, unless the file is locked or that needs more than a transaction."""
+        with self._lock:
+            self._turns += 1
+            if self._connection and self._connection.in_transaction:
+                return  # A signal handler is calling, from within this thread's own transaction.
+            try:
+                is_due = self._since_checkpoint >= _CHECKPOINT_ROWS
+                if is_due or not (self._file and self._file.has_its_name()):
+                    if not may_block:
+                        return
+                    self._maintain()
+                self._transact(batch)
+            except (sqlite3.Error, OSError) as error:
+                raise_if_interrupt(error)
+                if _code_of(error) != sqlite3.SQLITE_BUSY:
+                    raise self._translated(error) from error
+
+    def _transact(self, batch: Batch) -> None:
+        connection = self._connection
+        assert connection is not None
+        try:
+            cursor = connection.execute("BEGIN IMMEDIATE")
+            self._decide(cursor, batch)
+            batch.is_in_doubt = True
+            cursor.execute("COMMIT")
+            batch.is_committed = True
+        except sqlite3.Error as error:
+            # A failed write leaves no whole commit in the log. Any other I/O error may have.
+            code = _code_of(error)
+            if code != sqlite3.SQLITE_IOERR or error.sqlite_errorcode == sqlite3.SQLITE_IOERR_WRITE:
+                batch.is_in_doubt = False
+            self._roll_back(connection)
+            if code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
+                self._since_checkpoint = _CHECKPOINT_ROWS  # which frees the log's space
+            if code != sqlite3.SQLITE_ERROR:
+                raise
+            self._disconnect()  # The table has been dropped, and a new connection makes it again.
+        except BaseException:
+            # An interrupt comes before the commit or after it, and SQLite knows which.
+            batch.is_committed = batch.is_in_doubt and not connection.in_transaction
+            batch.is_in_doubt = False
+            self._roll_back(connection)
+            raise
+
+    def _decide(self, cursor: sqlite3.Cursor, batch: Batch) -> None:
+        known, now = self._known, self._clock.now()
+        (data_version,) = cursor.execute("PRAGMA data_version").fetchone()
+        if data_version != self._data_version or known.is_full:
+            known.clear()
+            self._data_version = data_version
+        while True:
+            if missing := [row_id for row_id in batch.ids if row_id not in known]:
+                ids = '["' + '","'.join(missing) + '"]'
+                (found,) = cursor.execute(_LOAD, (ids,)).fetchone()
+                known.update(schema.texts_of(missing, found))
+            if batch.run(known, now):
+                break
+        if not (rows := batch.rows):
+            return
+        row_id, value, expires_at = rows[0]
+        if len(rows) > 1 or not cursor.execute(_UPDATE, (value, row_id, expires_at)).rowcount:
+            for start in range(0, len(rows), _MOST_ROWS):
+                part = rows[start : start + _MOST_ROWS]
+                cursor.execute(_upsert(len(part)), tuple(chain.from_iterable(part)))
+        known.learn_from(batch)
+        self._since_checkpoint += len(rows)
+        if sweep := self._sweeper.after(batch):
+            cursor.execute(_SWEEP, sweep)
+            assert self._file is not None
+            self._file.mark_log()
+
+    def _roll_back(self, connection: sqlite3.Connection) -> None:
+        self._data_version = 0
+        with suppress(sqlite3.Error):
+            connection.rollback()
+
+    def _maintain(self) -> None:
+        """Open the file that has the name, and make a checkpoint if one is due."""
+        if not (self._file and self._file.has_its_name()):
+            self._disconnect()
+            self._connect()
+        if self._since_checkpoint >= _CHECKPOINT_ROWS:
+            self._checkpoint()
+
+    def _connect(self) -> None:
+        if sqlite3.sqlite_version_info < OLDEST:
+            raise BackendMisconfigured(f"SQLite {sqlite3.sqlite_version} is older than 3.24")
+        if not os.path.isdir(folder := os.path.dirname(self._path)):
+            raise BackendMisconfigured(f"cannot open {self.name}: there is no folder {folder}")
+        remove_stray_log(self._path)
+        connection = self._new_connection()
+        try:
+            self._set_up(connection)
+            file = OpenFile(self._path)
+            finalizer = finalize(self, _close, connection, file)
+        except BaseException:
+            connection.close()
+            raise
+        finalizer.atexit = False  # The calls that are made at exit still need it.
+        self._connection, self._file, self._finalizer = connection, file, finalizer
+        self._data_version = 0
+        if file.log_size() > _WAL_BYTES:  # Short-lived processes each write too little to owe one.
+            self._since_checkpoint = _CHECKPOINT_ROWS
+
+    def _new_connection(self) -> sqlite3.Connection:
+        return sqlite3.connect(self._path, timeout=0, isolation_level=None, check_same_thread=False)
+
+    def _set_up(self, connection: sqlite3.Connection) -> None:
+        connection.execute("PRAGMA journal_mode = WAL")
+        connection.execute("PRAGMA synchronous = NORMAL")
+        connection.execute("PRAGMA wal_autocheckpoint = 0")
+        connection.execute(f"PRAGMA journal_size_limit = {_WAL_BYTES}")
+        connection.execute("BEGIN IMMEDIATE")
+        if not connection.execute("PRAGMA table_info(distlimit)").fetchall():
+            for statement in CREATE:
+                connection.execute(statement)
+        query = "SELECT value FROM distlimit WHERE id = 'version'"
+        if row := connection.execute(query).fetchone():
+            schema.check_version(row[0], self.name)
+        # This also proves that the table can be written, and has the columns.
+        connection.execute(
+            f"REPLACE INTO distlimit (id, value, expires_at) VALUES {schema.VERSION_ROW}"
+        )
+        connection.execute(f"EXPLAIN {_upsert(1)}", ("", "", 0))
+        connection.execute(_LOAD, ("[]",)).fetchall()
+        connection.execute("COMMIT")
+
+    def _checkpoint(self) -> None:
+        """Copy the write-ahead log into the file, and start it again.
+
+        A second connection holds the write lock meanwhile. Before SQLite 3.51.3, a commit that
+        starts the log again just as a checkpoint begins can be lost.
+        """
+        assert self._connection is not None and self._file is not None
+        self._file.sync_log()  # That is most of the work, and holds nobody up.
+        with closing(self._new_connection()) as writer:
+            writer.execute("BEGIN IMMEDIATE")
+            self._since_checkpoint = 0
+            self._connection.execute("PRAGMA wal_checkpoint(PASSIVE)")
+        self._file.mark_log()
+        # The first write to a new log syncs its header, which is better done here.
+        self._connection.execute(_REWRITE_VERSION)
+
+    def _disconnect(self) -> None:
+        connection, file, finalizer = self._connection, self._file, self._finalizer
+        self._connection = self._file = self._finalizer = None
+        if connection and file and finalizer:
+            finalizer.detach()  # To call it would do nothing once the process is exiting.
+            _close(connection, file)
+
+    def _start_afresh(self) -> None:
+        """A fork that ran no hooks has brought the connection along, which has to go first."""
+        if self not in _held:
+            self._lock = RLock()
+            self._disconnect()
+
+    def _stayed_locked(self) -> BackendUnavailable:
+        return BackendUnavailable(
+            f"{self.name} stayed locked for {self.longest_silence:g} s, most likely by an open "
+            "transaction; commit that before calling the limiter, or give the limiter its own file"
+        )
+
+    def _translated(self, error: Exception) -> LimiterError:
+        if remedy := _REMEDIES.get(_code_of(error)):
+            return BackendMisconfigured(f"cannot use {self.name}: {error}; {remedy}")
+        return BackendUnavailable(f"{self.name}: {error}")
+
+
+def _code_of(error: BaseException) -> int:
+    """SQLite's primary result code, or 0 for an error that has none."""
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF
+
+
+@cache
+def _upsert(rows: int) -> str:
+    return (
+        f"INSERT INTO distlimit (id, value, expires_at) VALUES {', '.join(['(?, ?, ?)'] * rows)} "
+        "ON CONFLICT (id) DO UPDATE SET value = excluded.value, expires_at = excluded.expires_at"
+    )
+
+
+def _close(connection: sqlite3.Connection, file: OpenFile) -> None:
+    if file.has_left_its_log():
+        with suppress(sqlite3.Error):  # A file that was only moved keeps its last commits.
+            connection.execute("PRAGMA wal_checkpoint(PASSIVE)")
+        file.remove_log()
+    connection.close()
+    file.close()
+
+
+@atexit.register
+def _close_those_replaced() -> None:
+    """Once this process has gone, nobody could tell that their logs are not the new files'."""
+    for database in _databases:
+        if database._file and database._file.has_left_its_log():
+            database.close(blocking=True)
+
+
+# SQLite's record of its locks must not be carried into a child, which would believe that it holds
+# them. So every connection is closed before a fork, and each side opens its own afterwards.
+_databases: WeakSet[SQLite] = WeakSet()
+_forking = native_lock()
+_held: list[SQLite] = []
+
+
+def _close_all() -> None:
+    _forking.acquire()
+    for database in _databases:
+        database._lock.acquire()
+        _held.append(database)
+        database._disconnect()
+
+
+def _release_all() -> None:
+    while _held:
+        _held.pop()._lock.release()
+    _forking.release()
+
+
+if hasattr(os, "register_at_fork"):  # Windows has no fork
+    os.register_at_fork(
+        before=_close_all, after_in_parent=_release_all, after_in_child=_release_all
+    )
