@@ -16,7 +16,7 @@ from distlimit_async._core.threads import beside_greenlets, start_thread
 from distlimit_async.backends.sql.postgres.failures import translated
 from distlimit_async.backends.sql.postgres.session import Session, Silence
 from distlimit_async.backends.sql.postgres.set_up import SetUp, Surroundings
-from distlimit_async.backends.sql.postgres.statements import Statements, configure
+from distlimit_async.backends.sql.postgres.statements import BEGIN, COMMIT, Settings, Statements
 from distlimit_async.backends.sql.postgres.url import Target
 from distlimit_async.errors import BackendMisconfigured, LimiterError
 
@@ -38,10 +38,7 @@ class Connector:
     def __init__(self, target: Target, table: str, timeout: float) -> None:
         self.target, self.table, self.name = target, table, f"PostgreSQL at {target}"
         self.patience = target.connect_timeout or timeout  # for each step, with each host
-        # A write that need not wait for a lock gives up soon. And the server ends the transaction
-        # of a process that has stopped, in time for the calls behind it.
-        self._timeouts = timeout / 4, timeout * 3 / 4
-        self.settings = configure(*self._timeouts)
+        self.settings = Settings.for_timeout(timeout)
         self.shunned: set[str] = set()  # hosts that have failed, and are tried last
         self._fault: tuple[BackendMisconfigured, float] | None = None  # and until when it stands
         self._start_afresh()
@@ -125,7 +122,8 @@ class Connector:
             # A pooler makes up the process id that it gives at login.
             is_own = around.server_pid == session.connection.backend_pid
             if is_own and not self.target.is_pooled:
-                session.keep(configure(*self._timeouts, for_session=True), sql.frequent, patience)
+                frequent = BEGIN.text, COMMIT.text, self.settings.patient.text, *sql.frequent
+                session.keep(self.settings.for_session, frequent, patience)
         except BaseException:
             session.close()
             raise

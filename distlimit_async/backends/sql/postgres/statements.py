@@ -4,7 +4,7 @@ import json
 import zlib
 from collections.abc import Iterable
 from math import ceil
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from psycopg.sql import quote
 
@@ -61,6 +61,18 @@ def configure(lock_timeout: float, idle_timeout: float, *, for_session: bool = F
     }
     calls = (f"set_config('{name}', '{to}', {not for_session})" for name, to in settings.items())
     return Statement(f"SELECT {', '.join(calls)}")
+
+
+class Settings(NamedTuple):
+    brief: Statement  # for a transaction that soon gives up on a lock, and can tell that it has
+    patient: Statement  # for one that waits for as long as its caller does
+    for_session: Statement  # as `brief`, for a direct connection
+
+    @classmethod
+    def for_timeout(cls, timeout: float) -> Self:
+        idle = timeout * 3 / 4  # A stopped process loses its locks in time for the calls behind it.
+        for_session = configure(timeout / 4, idle, for_session=True)
+        return cls(configure(timeout / 4, idle), configure(2 * timeout, idle), for_session)
 
 
 def lock_for_set_up(table: str) -> Statement:

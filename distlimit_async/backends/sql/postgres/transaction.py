@@ -33,7 +33,6 @@ from distlimit_async.backends.sql.postgres.statements import (
     COMMIT,
     ROLLBACK,
     Statement,
-    configure,
 )
 from distlimit_async.backends.sql.schema import Texts, texts_of
 from distlimit_async.backends.sql.steps import OFF_THE_LOOP, Steps
@@ -176,7 +175,7 @@ class Transactor:
 
     def _load(self, batch: Batch) -> Steps[View]:
         session, sql, *_ = self._connected()
-        first = [] if session.is_direct else [self._process.connector.settings]
+        first = [] if session.is_direct else [self._process.connector.settings.brief]
         own_time = self._own_time()
         *_, found, _ = yield from self._send(*first, sql.load(batch))
         return self._loaded(batch.ids, found, own_time)
@@ -187,12 +186,12 @@ class Transactor:
         statements = [sql.lock(batch), sql.write_if(batch, earliest, latest)]
         if session.is_direct:
             return self._write(batch, statements, verdict=1, last=[])
-        settings = self._process.connector.settings
+        settings = self._process.connector.settings.brief
         return self._write(batch, [BEGIN, settings, *statements], verdict=3, last=[COMMIT])
 
     def _decide_under_locks(self, batch: Batch, patience: float) -> Steps[None]:
         session, sql, *_ = self._connected()
-        settings = configure(2 * self._timeout, self._timeout * 3 / 4)
+        settings = self._process.connector.settings.patient
         trip = session.begin([BEGIN, settings, sql.lock(batch), sql.load(batch)])
         try:
             *_, found, _ = yield from session.carry_on(trip, patience)
