@@ -160,6 +160,13 @@ async def test_an_option_that_cannot_be_honoured_is_named(postgres_url, limiter_
         await limiter_on(f"{postgres_url}?{option}").try_acquire("k")
 
 
+async def test_direct_tls_with_a_server_that_is_too_old_for_it(host, limiter_on):
+    if int(host.sql("SHOW server_version_num")) >= 170_000:
+        pytest.skip("this server can do it")
+    with pytest.raises(BackendMisconfigured, match="sslnegotiation"):
+        await limiter_on(f"{host.url}?sslmode=require&sslnegotiation=direct").try_acquire("k")
+
+
 async def test_a_certificate_that_does_not_fit_is_no_outage(host, limiter_on):
     wrong_name = f"postgresql://{LOGIN}@elsewhere:{host.port}/postgres?hostaddr={HOST}"
     for url in f"{wrong_name}&sslrootcert={host.ca}", f"{host.url}?sslrootcert={__file__}":
@@ -192,15 +199,27 @@ async def test_a_setting_that_a_pooler_refuses_is_named(pgbouncer, limiter_on):
         await limiter_on(f"{pgbouncer.url}?search_path=a").try_acquire("k")
 
 
+@pytest.mark.parametrize("kind", ["postgres", "host"])  # After TLS, libpq tries again without.
 @pytest.mark.parametrize(("login", "database"), [("postgres", "nope"), ("stranger:pw", "postgres")])
 async def test_a_poolers_silence_after_a_refusal_is_no_outage(
-    postgres, limiter_on, login, database
+    request, limiter_on, kind, login, database
 ):
-    with PgBouncer(postgres, login_retry=15) as pooler:
+    with PgBouncer(request.getfixturevalue(kind), login_retry=15) as pooler:
         limiter = limiter_on(pooler.url_for(login, database), timeout=0.7)
         for _ in range(3):
             with pytest.raises(BackendMisconfigured, match=r"nope|stranger"):
                 await limiter.try_acquire("k")
+
+
+async def test_a_queue_for_a_key_that_moves_is_no_outage(postgres, postgres_url, limiter_on):
+    """Each holds the key's lock for a round trip, so the last in line waits beyond its timeout."""
+    with Proxy(postgres.port) as proxy:
+        url = postgres.url_for("postgres", port=proxy.port) + "?connect_timeout=30"
+        limiters = [limiter_on(url, "30/hour", timeout=1) for _ in range(12)]
+        for limiter in limiters:
+            await limiter.peek("k")
+        proxy.delay = 0.12
+        assert sum(await asyncio.gather(*(admitted(each, 3) for each in limiters))) == 30
 
 
 async def test_a_silent_first_host_is_passed_over(postgres, postgres_url, limiter_on):

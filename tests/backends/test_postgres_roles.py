@@ -71,6 +71,20 @@ async def test_default_privileges_do_not_open_a_new_table(database, limiter_on):
     assert await admitted(limiter, 5) == 3
 
 
+@pytest.mark.parametrize(
+    ("change", "remedy"),
+    [
+        ("ALTER TABLE distlimit ENABLE ROW LEVEL SECURITY", "DISABLE ROW LEVEL SECURITY"),
+        ("REVOKE UPDATE ON distlimit FROM bob", "GRANT SELECT, INSERT, UPDATE, DELETE"),
+    ],
+)
+async def test_what_else_keeps_a_role_out_is_named(database, limiter_on, change, remedy):
+    await limiter_on(database.url("ann")).try_acquire("k")
+    database.sql(f"GRANT ALL ON distlimit TO bob; {change}")
+    with pytest.raises(BackendMisconfigured, match=remedy):
+        await limiter_on(database.url("bob")).try_acquire("k")
+
+
 async def test_nor_one_that_is_made_by_hand_as_the_error_says(database, limiter_on):
     database.sql("REVOKE CREATE ON SCHEMA public FROM PUBLIC, bob")
     database.sql("ALTER DEFAULT PRIVILEGES IN SCHEMA public GRANT ALL ON TABLES TO anon")

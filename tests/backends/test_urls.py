@@ -64,6 +64,8 @@ def test_sqlite_paths(tmp_path, monkeypatch):
         (f"postgresql://app:{PASSWORD}@db?sslidentity=a.p12", "sslidentity is not read"),
         (f"postgresql://app:{PASSWORD}@db?connect_timeout=nan", "connect_timeout must be 0 to"),
         (f"postgresql://app:{PASSWORD}@db?pgbouncer=sure", "pgbouncer must be true or false"),
+        (f"postgresql://app:{PASSWORD}@db?replication=database", "replication is for another"),
+        (f"postgresql://app:{PASSWORD}@db?default_transaction_read_only=on", "a limiter writes"),
         (f"'postgresql://app:{PASSWORD}@db", "no scheme"),
     ],
 )

@@ -175,15 +175,21 @@ class PgBouncer(_Daemon):
     _crash = signal.SIGKILL
 
     def __init__(self, server, login_retry=0.2):
+        """It offers TLS if its server does."""
         self.server, self._login_retry = server, login_retry
 
     def _set_up(self):
         (self.directory / "users.txt").write_text('"postgres" ""\n"stranger" "pw"\n')
+        tls, pem = "", self.server.directory / "server.pem"
+        if pem.exists():
+            tls = f"client_tls_key_file = {pem}\nclient_tls_cert_file = {pem}\n"
+            tls += "client_tls_sslmode = allow\n"
         (self.directory / "pgbouncer.ini").write_text(
             f"[databases]\n* = host={HOST} port={self.server.port}\n"
             f"[pgbouncer]\nlisten_addr = {HOST}\nlisten_port = {self.port}\nunix_socket_dir =\n"
             "auth_type = trust\nauth_file = users.txt\npool_mode = transaction\n"
-            f"min_pool_size = 3\nserver_round_robin = 1\nserver_login_retry = {self._login_retry}\n"
+            "min_pool_size = 3\nserver_round_robin = 1\n"
+            f"server_login_retry = {self._login_retry}\n{tls}"
         )
 
     def _command(self):

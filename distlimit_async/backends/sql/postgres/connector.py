@@ -54,7 +54,7 @@ class Connector:
             return self._connect(self.patience)
         except LimiterError as error:
             raise_if_interrupt(error)
-            if not isinstance(error.__cause__, Silence):
+            if isinstance(error, BackendMisconfigured) or not isinstance(error.__cause__, Silence):
                 raise
             self._try_patiently()
             if self._fault and monotonic() < self._fault[1]:

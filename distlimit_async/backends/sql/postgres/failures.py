@@ -9,7 +9,9 @@ from distlimit_async.errors import BackendMisconfigured, BackendUnavailable, Lim
 _BAD_OPTION = "remove or correct that option of the URL"
 _BAD_LOGIN = "check the URL's user and password"
 _NO_DATABASE = "create the database, or correct its name in the URL"
-_NO_RIGHT = "the role needs the right to connect, and to read and write the table"
+_NO_RIGHT = (
+    "the role needs the right to connect, and GRANT SELECT, INSERT, UPDATE, DELETE on the table"
+)
 
 # By SQLSTATE, or by its first two characters.
 _REMEDIES = {
@@ -32,6 +34,7 @@ _REMEDIES_BY_WORDS = {
     "channel binding": "channel_binding=require needs TLS, and a login by SCRAM",
     "authentication (method|requirement)": "check the URL's require_auth",
     "does not support SSL": "turn TLS on in the server, or correct the URL's sslmode",
+    "only supports protocol": "remove the URL's min_protocol_version",
     "GSSAPI encryption": "check the URL's gssencmode",
     "certificate|private key": "check the URL's sslmode, sslrootcert, sslcert and sslkey",
     "pg_hba.conf|insecure|SSL (connection is )?required": "check sslmode, and who may connect",
@@ -50,12 +53,13 @@ def translated(error: Exception, name: str, target: Target) -> LimiterError:
     if isinstance(error, LimiterError):
         return error
     failure: LimiterError
-    said = " ".join(str(error).split()) or type(error).__name__
-    if isinstance(error, Silence):
+    lines = dict.fromkeys(str(error).splitlines())  # Two attempts may have met the same refusal.
+    said = " ".join(" ".join(lines).split()) or type(error).__name__
+    if remedy := _remedy_for(getattr(error, "sqlstate", None), said, target):
+        failure = BackendMisconfigured(f"cannot use {name}: {said}; {remedy}")
+    elif isinstance(error, Silence):
         waited = f"{error.seconds:g} s"
         failure = BackendUnavailable(f"{name} did not answer, or a key stayed locked, for {waited}")
-    elif remedy := _remedy_for(getattr(error, "sqlstate", None), said, target):
-        failure = BackendMisconfigured(f"cannot use {name}: {said}; {remedy}")
     else:
         failure = BackendUnavailable(f"{name}: {said}")
     failure.__cause__ = error
@@ -68,8 +72,10 @@ def _remedy_for(code: str | None, said: str, target: Target) -> str | None:
     if "unsupported startup parameter" in said:  # PgBouncer names only libpq's option.
         hint = _POOLERS_HINT if target.has_search_path else ""
         return f"{_BAD_OPTION} ({target.options.get('options', '')}){hint}"
+    if target.options.get("sslnegotiation") == "direct" and "SSL" in said:
+        return "sslnegotiation=direct needs PostgreSQL 17, or a proxy that offers it"
     # What is in quotes, or comes before "failed:", is a name of the user's.
-    reason = re.sub(r"connection to server .*? failed:", "", said)
+    reason = re.sub(r"connection to server .*? failed: ?", "", said)
     words = re.sub('"[^"]*"', '""', reason)
     if _WILL_PASS.search(words):
         return None

@@ -30,7 +30,9 @@ Send = tuple[Any, ...]  # a function of libpq's, and its arguments
 class Silence(Exception):
     """The server has neither read nor answered for this many seconds."""
 
-    def __init__(self, seconds: float) -> None:
+    def __init__(self, seconds: float, said_before: str = "") -> None:
+        """libpq tries a login again without TLS, and may have been told why the first failed."""
+        super().__init__(said_before)
         self.seconds = seconds
 
 
@@ -179,5 +181,5 @@ class Session:
                 raise psycopg.OperationalError(connection.error_message.decode(errors="replace"))
             to_write = state == PollingStatus.WRITING
             if not Wait(connection.socket, patience, to_write).block(patience):
-                raise Silence(patience)
+                raise Silence(patience, connection.error_message.decode(errors="replace"))
             state = connection.connect_poll()

@@ -116,11 +116,12 @@ class SetUp:
             else:
                 self._run(sql.write_version)
         except InsufficientPrivilege as error:
-            schema = sql.table.removesuffix(f".{quoted(self._table)}")
-            usage = Statement(f"GRANT USAGE ON SCHEMA {schema} TO {quoted(role)}")
+            mend = [sql.grant_schema(role), sql.grant(role)]
+            if "row-level security" in str(error):  # Its grants alone keep others out.
+                mend = [Statement(f"ALTER TABLE {sql.table} DISABLE ROW LEVEL SECURITY")]
             raise BackendMisconfigured(
                 f"the role {role!r} may not use the table in {self._where}. "
-                f"Have its owner run this:\n{_script(usage, sql.grant(role))}"
+                f"Have its owner run this:\n{_script(*mend)}"
             ) from error
 
     def _review_grants(self, sql: Statements) -> None:

@@ -64,15 +64,15 @@ def configure(lock_timeout: float, idle_timeout: float, *, for_session: bool = F
 
 
 class Settings(NamedTuple):
-    brief: Statement  # for a transaction that soon gives up on a lock, and can tell that it has
-    patient: Statement  # for one that waits for as long as its caller does
+    brief: Statement  # for a write that soon gives up on a lock
+    patient: Statement  # for one that waits out a stopped process
     for_session: Statement  # as `brief`, for a direct connection
 
     @classmethod
     def for_timeout(cls, timeout: float) -> Self:
         idle = timeout * 3 / 4  # A stopped process loses its locks in time for the calls behind it.
         for_session = configure(timeout / 4, idle, for_session=True)
-        return cls(configure(timeout / 4, idle), configure(2 * timeout, idle), for_session)
+        return cls(configure(timeout / 4, idle), configure(idle, idle), for_session)
 
 
 def lock_for_set_up(table: str) -> Statement:
@@ -101,7 +101,8 @@ class Statements:
 
     def __init__(self, schema: str, name: str) -> None:
         self.table = table = f"{quoted(schema)}.{quoted(name)}"
-        self._channel, space = channel_of(name), _space_of(name)
+        self._schema, self._channel = schema, channel_of(name)
+        self._space = space = _space_of(name)
         self.read_version = Statement(f"SELECT to_json(value) FROM {table} WHERE id = 'version'")
         self.write_version = Statement(
             f"INSERT INTO {table} (id, value, expires_at) VALUES {VERSION_ROW} "
@@ -157,6 +158,16 @@ class Statements:
     def lock(self, batch: Batch) -> Statement:
         """The rows are read by a later statement, which sees all that came before the locks."""
         return Statement(self._lock, (_numbers(sorted(set(map(lock_of, batch.ids)))),))
+
+    def holders(self, batch: Batch) -> Statement:
+        """Gives the transactions that hold the batch's locks or all of the table, in an array."""
+        text = f"""
+            SELECT coalesce(json_agg(virtualtransaction), '[]') FROM pg_locks WHERE granted AND (
+                locktype = 'advisory' AND classid = {self._space} AND objid::int8 = ANY($1::int8[])
+                OR relation = $2::regclass
+                AND mode ~ '^(Share|ShareRowExclusive|(Access)?Exclusive)Lock'
+            )"""
+        return Statement(text, (*self.lock(batch).parameters, self.table.encode()))
 
     def load(self, batch: Batch) -> Statement:
         """Gives the time, the rows as a JSON object, and whether the server is read-only."""
@@ -228,6 +239,9 @@ class Statements:
                 GROUP BY 1, 2, 3 ORDER BY 1
             ) AS held"""
         return Statement(text, (self.table.encode(),))
+
+    def grant_schema(self, role: str) -> Statement:
+        return Statement(f"GRANT USAGE ON SCHEMA {quoted(self._schema)} TO {quoted(role)}")
 
     def grant(self, role: str) -> Statement:
         return Statement(f"GRANT SELECT, INSERT, UPDATE, DELETE ON {self.table} TO {quoted(role)}")

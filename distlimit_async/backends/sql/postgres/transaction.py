@@ -12,6 +12,7 @@
 6. Nothing outlasts a transaction, which is all that a pooler in transaction mode allows.
 """
 
+import json
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -125,7 +126,8 @@ class Transactor:
                     return
             batch.is_in_doubt = False
             if (trip := session.trip) and trip.sent and not trip.is_over:
-                yield from session.carry_on(trip, self._timeout)
+                with suppress(LockNotAvailable):
+                    yield from session.carry_on(trip, self._timeout)
             if session.is_stale():
                 self.close()
             elif session.is_in_transaction:
@@ -136,7 +138,7 @@ class Transactor:
             self._process.is_direct = self._connection.session.is_direct
 
     def _decide(self, batch: Batch) -> Steps[None]:
-        patience = self._timeout
+        holders: set[str] = set()
         if self._to_lock:
             self._to_lock -= 1
         else:
@@ -144,11 +146,25 @@ class Transactor:
                 if (yield from self._decide_without_locks(batch)):
                     return
             except LockNotAvailable:
-                patience *= 3 / 4  # It has waited for the rest.
-                yield from self._recover(batch)
+                holders = yield from self._holders(batch)
             self._to_lock = self._last_locked = min(2 * self._last_locked + 1, _MOST_LOCKED)
         yield OFF_THE_LOOP
-        yield from self._decide_under_locks(batch, patience)
+        while not batch.is_committed:
+            try:
+                yield from self._decide_under_locks(batch)
+            except LockNotAvailable:  # A queue that moves is no outage, however long it is.
+                before, holders = holders, (yield from self._holders(batch))
+                if before & holders:
+                    raise Silence(self._timeout) from None
+        if not batch.rows:  # The key may be spent, and a denial needs no lock.
+            self._to_lock = 0
+
+    def _holders(self, batch: Batch) -> Steps[set[str]]:
+        """The batch has just given up on a lock."""
+        session, sql, *_ = self._connected()
+        first = [ROLLBACK] if session.is_in_transaction else []
+        *_, found, _ = yield from self._send(*first, sql.holders(batch))
+        return set(json.loads(found.get_value(0, 0) or "[]"))
 
     def _decide_without_locks(self, batch: Batch) -> Steps[bool]:
         """Return False if it has lost the race."""
@@ -189,14 +205,11 @@ class Transactor:
         settings = self._process.connector.settings.brief
         return self._write(batch, [BEGIN, settings, *statements], verdict=3, last=[COMMIT])
 
-    def _decide_under_locks(self, batch: Batch, patience: float) -> Steps[None]:
+    def _decide_under_locks(self, batch: Batch) -> Steps[None]:
         session, sql, *_ = self._connected()
         settings = self._process.connector.settings.patient
         trip = session.begin([BEGIN, settings, sql.lock(batch), sql.load(batch)])
-        try:
-            *_, found, _ = yield from session.carry_on(trip, patience)
-        except Silence:
-            raise Silence(self._timeout) from None
+        *_, found, _ = yield from session.carry_on(trip, self._timeout + session.shortest_trip)
         first = view = self._loaded(batch.ids, found, self._own_time())
         while not batch.run(view.rows, first.now):
             view = yield from self._load(batch)

@@ -85,6 +85,10 @@ def read_url(url: object) -> Target:
     options = _read_address(address) | _read_query(query)
     _check_ports(options)
     _choose_tls(options)
+    if "replication" in options:
+        raise ValueError("the PostgreSQL URL's replication is for another kind of client")
+    if is_true(read_only := "default_transaction_read_only", options.get(read_only, "off")):
+        raise ValueError(f"the PostgreSQL URL has {read_only}, but a limiter writes")
     schema, is_pooled = options.pop("schema", None), options.pop("pgbouncer", "false")
     connect_timeout = options.pop("connect_timeout", os.environ.get("PGCONNECT_TIMEOUT"))
     return Target(
