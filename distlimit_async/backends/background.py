@@ -35,7 +35,7 @@ from distlimit_async.errors import BackendUnavailable, LimiterError
 
 T = TypeVar("T")
 
-_GRACE_AT_EXIT = 0.25  # seconds
+_GRACE_AT_EXIT, _TO_REST, _LONGEST_TO_REST = 0.25, 0.002, 5.0  # seconds
 _LOOK_AGAIN = 0.5  # seconds after which a caller sees whether it has been forked, as greenlets are
 
 
@@ -161,6 +161,7 @@ class Background:
                     sleeper.sleep(_LOOK_AGAIN)
                 else:
                     self._stand_in(job)
+            self.rest_before_fork()
             if job.outcome.exception() is None:
                 return job.outcome.result()
         except BaseException:
@@ -184,6 +185,17 @@ class Background:
         if not sys.is_finalizing():
             self._jobs.append(function)
             self.start()
+
+    def rest_before_fork(self) -> None:
+        """While uWSGI loads an app, wait until the loop sleeps. Call this with no lock held.
+
+        uWSGI then forks with no warning. If the loop's thread were waiting for the interpreter's
+        lock just then, each worker would wait for ever to hand it over.
+        """
+        if (uwsgi := sys.modules.get("uwsgi")) and uwsgi.worker_id() == 0:
+            sleeper = Sleeper()
+            self.call(lambda: asyncio.get_running_loop().call_later(_TO_REST, sleeper.wake))
+            sleeper.sleep(_LONGEST_TO_REST)
 
     def finish(self, seconds: float) -> None:
         """Wait for what has been posted, but no longer than this."""

@@ -88,6 +88,7 @@ class Renewer:
     def hold(self, lease: Lease) -> None:
         with self._lock:
             self._schedule(lease, TICKS_TO_RENEWAL, since=lease.expires_at - lease.span)
+        background.rest_before_fork()
 
     def is_lost(self, lease: Lease) -> bool:
         if lease.state is LeaseState.HELD and self.clock.steady() >= lease.expires_at:

@@ -87,6 +87,19 @@ def test_a_lease_is_renewed_while_a_greenlet_is_in_c(url):
     assert run(program, url, first=PATCH) == ["False", "False"]
 
 
+def test_while_uwsgi_loads_an_app_a_call_leaves_the_background_thread_asleep(url):
+    program = """
+        from types import SimpleNamespace
+        from distlimit_async.backends.background import background
+        sys.modules["uwsgi"], done = SimpleNamespace(worker_id=lambda: 0), []
+        limiter.peek()
+        background.call(lambda: time.sleep(0.3) or done.append("done"))
+        with Limiter(Concurrency(5), backend, name="slots"):
+            print(*done)
+    """
+    assert run(program, url) == ["done"]
+
+
 @posix
 def test_a_fork_that_runs_no_hooks(url):
     program = """
