@@ -69,6 +69,15 @@ PROGRAMS = {
         conf.settings.configure()
         rate_limit(blocking, key="k")(lambda request: http.HttpResponse())(http.HttpRequest())
     """,
+    "drf": """
+        from distlimit_async.integrations.drf import throttle_class
+        from django import conf, test
+        plain = {"UNAUTHENTICATED_USER": None, "DEFAULT_AUTHENTICATION_CLASSES": []}
+        conf.settings.configure(REST_FRAMEWORK=plain, USE_I18N=False)
+        from rest_framework.views import APIView
+        view = APIView.as_view(throttle_classes=[throttle_class(blocking, key="k")])
+        view(test.RequestFactory().get("/"))
+    """,
     "fastapi": """
         from distlimit_async.integrations.fastapi import RateLimit, install
         from fastapi import Depends, FastAPI

@@ -31,6 +31,10 @@ def _run_page():
     import ast, asyncio, json, sys
 
     page, blocks = json.load(sys.stdin)
+    if any("throttle_class" in block for block in blocks):  # A project has settings by then.
+        import django.conf
+
+        django.conf.settings.configure()
     with asyncio.Runner() as runner:
         for block in blocks:
             code = compile(block, page, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)

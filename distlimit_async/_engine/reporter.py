@@ -1,7 +1,8 @@
 """Tells a limiter's observers what becomes of its calls."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields
 
 from distlimit_async._core.interrupts import raise_if_interrupt
@@ -28,6 +29,13 @@ _set_limiter, _set_key, _set_decision, _set_seconds = (
 )
 
 
+class KeepsSeries(ABC):
+    """An observer whose figures for a limiter must read 0 before anything has happened."""
+
+    @abstractmethod
+    def _start_series(self, limiter: str, limits: Iterable[str]) -> None: ...
+
+
 def publish(observers: Sequence[Observer], event: Event) -> None:
     """Tell each observer. One that raises is logged, and harms no call."""
     for observer in observers:
@@ -52,6 +60,9 @@ class Reporter:
     ) -> None:
         self.name, self.observers, self._limits = limits[0].namespace, observers, limits
         self._levels = levels_for(limits, warn_at) if observers else {}
+        for observer in observers:
+            if isinstance(observer, KeepsSeries):
+                observer._start_series(self.name, [limit.name for limit in limits])
 
     def publish(self, event: Event) -> None:
         publish(self.observers, event)

@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Callable, Coroutine
 from contextlib import redirect_stdout
+from importlib.util import find_spec
 from typing import Any, TypeVar
 
 import click
@@ -207,6 +208,7 @@ def _imported(given: dict[str, Any]) -> AsyncLimiter:
     sys.path.insert(0, os.getcwd())  # as under `python -m`
     try:
         with redirect_stdout(sys.stderr):  # what a module prints is no part of our output
+            _set_django_up()
             found = pkgutil.resolve_name(path)
     except (Exception, SystemExit) as error:
         raise click.UsageError(f"cannot import {path}: {type(error).__name__}: {error}") from None
@@ -217,6 +219,14 @@ def _imported(given: dict[str, Any]) -> AsyncLimiter:
         raise click.UsageError(f"{path} is a {kind}, not an AsyncLimiter or a Limiter")
     backend_of(found)
     return found
+
+
+def _set_django_up() -> None:
+    """As `manage.py` does, so that the limiter's module may import models."""
+    if os.environ.get("DJANGO_SETTINGS_MODULE") and find_spec("django"):
+        import django
+
+        django.setup()
 
 
 def _as_async(blocking: Limiter) -> AsyncLimiter:

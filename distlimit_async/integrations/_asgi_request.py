@@ -2,8 +2,10 @@
 
 from collections.abc import Awaitable, Callable, Iterable, MutableMapping
 from typing import Any
+from wsgiref.headers import Headers
 
 from distlimit_async import Decision
+from distlimit_async.integrations._http.charge import ReplyHead
 from distlimit_async.integrations._http.denial import Denial
 from distlimit_async.integrations._http.headers import replacing
 from distlimit_async.integrations._http.hold import Hold
@@ -17,7 +19,8 @@ Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 App = Callable[[Scope, Receive, Send], Awaitable[None]]
 
-_REPLY_STARTS = {"http.response.start", "websocket.accept", "websocket.http.response.start"}
+_STATUSES = {"websocket.accept": 101, "websocket.close": 403}  # with which a server then replies
+_REPLY_STARTS = {"http.response.start", "websocket.http.response.start", *_STATUSES}
 _POLICY_VIOLATION = 1008
 
 
@@ -34,6 +37,9 @@ class ScopeRequest(Request):
     def method(self) -> str:
         method: str = self.scope.get("method", "WEBSOCKET")
         return method
+
+    def matched_method(self) -> str:
+        return super().matched_method() if "method" in self.scope else "GET"  # as a handshake is
 
     def path(self) -> str:
         # Servers and routers differ on whether `path` starts with `root_path`.
@@ -86,7 +92,8 @@ class AsgiRequest(ScopeRequest, AppRequest[None]):
     async def refuse(self, denial: Denial) -> None:
         extensions = self.scope.get("extensions") or ()
         if self.scope["type"] == "websocket" and "websocket.http.response" not in extensions:
-            await self._send({"type": "websocket.close", "code": _POLICY_VIOLATION})
+            self.deny(denial)
+            await self._conclude_first({"type": "websocket.close", "code": _POLICY_VIOLATION})
         else:
             await super().refuse(denial)
 
@@ -105,9 +112,22 @@ class AsgiRequest(ScopeRequest, AppRequest[None]):
         return message
 
     def _send_with_headers(self, message: Message) -> Awaitable[None]:
-        if message["type"] in _REPLY_STARTS:
-            self.replying = True
-            if self.stopwatch is not None and message["type"] == "http.response.start":
-                self.stopwatch.stop(message["status"])
-            message = {**message, "headers": self.with_our_headers(message.get("headers", ()))}
-        return self._send(message)
+        if message["type"] not in _REPLY_STARTS or self.replying:
+            return self._send(message)
+        if self.stopwatch is not None and message["type"] == "http.response.start":
+            self.stopwatch.stop(message["status"])
+        return self._conclude_first(message) if self.exchange.needs_reply else self._start(message)
+
+    async def _conclude_first(self, start: Message) -> None:
+        headers = [*start.get("headers", ())]
+        texts = [(name.decode("latin-1"), value.decode("latin-1")) for name, value in headers]
+        await self.conclude(
+            ReplyHead(start.get("status") or _STATUSES[start["type"]], Headers(texts))
+        )
+        await self._start({**start, "headers": headers} if headers else start)
+
+    def _start(self, start: Message) -> Awaitable[None]:
+        self.replying = True
+        if start["type"] == "websocket.close":
+            return self._send(start)
+        return self._send({**start, "headers": self.with_our_headers(start.get("headers", ()))})

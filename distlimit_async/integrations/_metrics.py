@@ -1,9 +1,11 @@
 """What the metrics observers share: which event moves which figure. No key or tenant is a label."""
 
 from _thread import RLock
-from abc import ABC, abstractmethod
+from abc import abstractmethod
+from collections.abc import Iterable
 
 from distlimit_async._core.forks import restart_after_fork
+from distlimit_async._engine.reporter import KeepsSeries
 from distlimit_async.decision import Decision
 from distlimit_async.events import (
     Allowed,
@@ -31,6 +33,8 @@ SLOTS = "Slots that this process holds, by limiter and limit."
 LEASES_LOST = "Leases that ended without being released."
 OUTAGE = "1 while the limiter's backend is unavailable, else 0."
 
+_OUTCOMES = "allowed", "denied", "blocked", "shadowed", "degraded_allowed", "degraded_denied"
+
 
 def _outcome(decision: Decision) -> str:
     if decision.degraded:
@@ -40,21 +44,19 @@ def _outcome(decision: Decision) -> str:
     return "blocked" if decision.blocked else "denied"
 
 
-class MetricsObserver(ABC):
+class MetricsObserver(KeepsSeries):
     """Turns events into measurements. One can serve any number of limiters."""
 
     def __init__(self) -> None:
         self._down: dict[str, bool] = {}
+        self._started: set[tuple[str, str]] = set()
         self._start_afresh()
         restart_after_fork(self)
 
     def __call__(self, event: Event) -> None:
         limiter = event.limiter
-        if limiter not in self._down:
-            # So that a healthy limiter reads 0, rather than being absent.
-            self._down.setdefault(limiter, False)
-            self._add_waiters(limiter, 0)
-            self._add_outage(limiter, 0)
+        if limiter not in self._down:  # Another observer passes its events on to this one.
+            self._start_series(limiter, event.decision.limits if isinstance(event, Decided) else ())
         if isinstance(event, Decided):
             decision = event.decision
             outcome = "allowed" if type(event) is Allowed else _outcome(decision)
@@ -75,6 +77,20 @@ class MetricsObserver(ABC):
             with self._lock:
                 was, self._down[limiter] = self._down[limiter], isinstance(event, OutageStarted)
                 self._add_outage(limiter, self._down[limiter] - was)
+
+    def _start_series(self, limiter: str, limits: Iterable[str]) -> None:
+        """A limiter calls this as it is made. A series that began at 1 would show no first rise."""
+        self._down.setdefault(limiter, False)
+        self._add_waiters(limiter, 0)
+        self._add_outage(limiter, 0)
+        for limit in limits:
+            if (limiter, limit) not in self._started:
+                self._started.add((limiter, limit))
+                for outcome in _OUTCOMES:
+                    self._start_decisions(limiter, limit, outcome)
+
+    @abstractmethod
+    def _start_decisions(self, limiter: str, limit: str, outcome: str) -> None: ...
 
     @abstractmethod
     def _decided(self, limiter: str, limit: str, outcome: str, seconds: float | None) -> None: ...

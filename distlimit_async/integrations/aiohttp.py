@@ -1,11 +1,11 @@
 """Rate limiting for aiohttp: a middleware for its server, and one for its client."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
-from typing import cast
+from typing import Unpack, cast
 
-from distlimit_async import AdaptiveCost, AsyncLimiter, Decision, Permit
+from distlimit_async import AsyncLimiter, Decision, Permit
 from distlimit_async.integrations._extras import needs_extra
 from distlimit_async.integrations._http.client import (
     Callback,
@@ -16,10 +16,11 @@ from distlimit_async.integrations._http.client import (
 from distlimit_async.integrations._http.denial import Denial, default_reply
 from distlimit_async.integrations._http.exchange import Exchange
 from distlimit_async.integrations._http.hold import Hold
-from distlimit_async.integrations._http.options import Cost, Identity, Key, Names, PerRequest
+from distlimit_async.integrations._http.options import Cost, Identity, Key, PerRequest
 from distlimit_async.integrations._http.request import Request, exchange_in
 from distlimit_async.integrations._http.runners import ASYNC
 from distlimit_async.integrations._http.server import AppRequest, Guard
+from distlimit_async.integrations._http.server_options import Options, takes_options
 from distlimit_async.units import Duration
 
 with needs_extra("aiohttp"):
@@ -61,37 +62,15 @@ async def add_headers(request: web.Request, response: web.StreamResponse) -> Non
     response.headers.update(exchange_in(request, _EXCHANGE).headers())
 
 
+@takes_options()
 def server_middleware(
     limiter: AsyncLimiter | PerRequest[AsyncLimiter | None] | None,
-    *,
-    key: Key | PerRequest[Key | None] | None = None,
-    cost: Cost | AdaptiveCost | PerRequest[Cost | AdaptiveCost] = 1,
-    priority: int | PerRequest[int] = 0,
-    tenant: Identity | PerRequest[Identity | None] | None = None,
-    weight: float | PerRequest[float] = 1,
-    exempt: Names = (),
-    max_wait: Duration = 0,
-    trusted_proxies: Names = (),
-    proxy_header: str = "X-Forwarded-For",
-    legacy_headers: bool = False,
-    on_denied: Callable[[web.Request, Denial], _Reply | Awaitable[_Reply]] | None = None,
+    **options: Unpack[Options],
 ) -> Middleware:
     """A middleware for `web.Application` that charges each request, and answers 429 over the limit.
 
-    `limiter`, `key` and `cost` may be plain or async functions of the request. A
-    `RateLimitExceeded` from a handler gets the same 429. The permit is left in `request[PERMIT]`.
-
-    Args:
-        limiter: None, or None from the function, lets the request through uncharged.
-        key: None, or None from the function, is the client's address.
-        cost: What a request costs. An `AdaptiveCost` is told how long the answer took.
-        priority, tenant, weight: As for `acquire`. Each may be a function, as `key` may.
-        exempt: Paths that are never charged.
-        max_wait: Seconds that a request may wait for its turn.
-        trusted_proxies: The addresses and networks, or "unix", whose `proxy_header` is believed.
-        proxy_header: The one header that those proxies write.
-        legacy_headers: Also send X-RateLimit-Limit, -Remaining and -Reset.
-        on_denied: A function of the request and a `Denial` that returns a response.
+    The arguments are those of `asgi.RateLimitMiddleware`, but functions take aiohttp's request or
+    response, and `on_denied` returns a response. The permit is left in `request[PERMIT]`.
 
     Raises:
         TypeError, ValueError: An option would fail every request, such as a blocking `Limiter`.
@@ -99,22 +78,7 @@ def server_middleware(
     Example:
         app = web.Application(middlewares=[server_middleware(AsyncLimiter("100/minute"))])
     """
-    guard = Guard(
-        ASYNC,
-        limiter,
-        key=key,
-        cost=cost,
-        priority=priority,
-        tenant=tenant,
-        weight=weight,
-        exempt=exempt,
-        max_wait=max_wait,
-        trusted_proxies=trusted_proxies,
-        proxy_header=proxy_header,
-        legacy_headers=legacy_headers,
-        on_denied=on_denied,
-        free_preflights=True,
-    )
+    guard = Guard(ASYNC, limiter, options, free_preflights=True)
 
     @web.middleware
     async def rate_limit(request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -224,17 +188,18 @@ class _Handled(_Incoming, AppRequest[web.StreamResponse]):
         try:
             response = await self._handler(self.native)
         except web.HTTPException as reply:  # aiohttp raises its 404s and redirects.
-            self._finish(reply)
+            await self._finish(reply)
             raise
         finally:
             self.replying = self.native.writer.output_size > 0
-        self._finish(response)
+        await self._finish(response)
         return response
 
     async def respond_with(self, reply: _Reply) -> web.StreamResponse:
         if isinstance(reply, Denial):
             body, status, headers = default_reply(reply)
             reply = web.Response(body=body, status=status, headers=headers)
+        await self.conclude(reply)
         reply.headers.update(self.exchange.headers())
         return reply
 
@@ -246,7 +211,9 @@ class _Handled(_Incoming, AppRequest[web.StreamResponse]):
         task.add_done_callback(hold.start_release)
         return response
 
-    def _finish(self, response: object) -> None:
+    async def _finish(self, response: object) -> None:
+        if isinstance(response, web.StreamResponse):
+            await self.conclude(response)
         # A stream has sent its headers by now, and its time depends on how fast the client reads.
         if isinstance(response, web.StreamResponse) and not response.prepared:
             response.headers.update(self.exchange.headers())

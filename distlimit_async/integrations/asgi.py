@@ -1,8 +1,8 @@
 """Rate limiting for any ASGI application."""
 
-from collections.abc import Awaitable, Callable
+from typing import Unpack
 
-from distlimit_async import AdaptiveCost, AsyncLimiter
+from distlimit_async import AsyncLimiter
 from distlimit_async.integrations._asgi_request import (
     App,
     AsgiRequest,
@@ -12,11 +12,11 @@ from distlimit_async.integrations._asgi_request import (
     Send,
 )
 from distlimit_async.integrations._http.denial import Denial, Reply
-from distlimit_async.integrations._http.options import Cost, Identity, Key, Names, PerRequest
+from distlimit_async.integrations._http.options import PerRequest
 from distlimit_async.integrations._http.request import exchange_in
 from distlimit_async.integrations._http.runners import ASYNC
 from distlimit_async.integrations._http.server import Guard
-from distlimit_async.units import Duration
+from distlimit_async.integrations._http.server_options import Options, takes_options
 
 __all__ = ["Denial", "RateLimitMiddleware", "client_address", "error_reply", "route_path"]
 
@@ -51,19 +51,24 @@ class RateLimitMiddleware:
     """Charges each HTTP request and WebSocket handshake, and answers 429 over the limit.
 
     `limiter`, `key` and `cost` may be plain or async functions of the ASGI scope. A
-    `RateLimitExceeded` from the app gets the same 429. The permit is left in the scope as
+    `RateLimitExceeded` from the app gets the same 429. A request that is refused further in costs
+    nothing here, unless `charge_if` says so. The permit is left in the scope as
     `"distlimit.permit"`.
 
     Args:
         app: The ASGI application to wrap.
         limiter: None, or None from the function, lets the request through uncharged.
-        key: None, or None from the function, is the client's address.
+        key: None, or None from the function or in a mapping, is the client's address.
         cost: What a request costs. An `AdaptiveCost` is told how long the app took to answer.
         priority, tenant, weight: As for `acquire`. Each may be a function, as `key` may.
+        methods: The only methods that are charged. GET brings HEAD along.
         exempt: Paths that are never charged.
+        charge_if: A function of the reply's `status_code` and `headers`, in one record. The
+            request is charged first, and given back if this is false.
         max_wait: Seconds that a request may wait for its turn.
         trusted_proxies: The addresses and networks, or "unix", whose `proxy_header` is believed.
         proxy_header: The one header that those proxies write.
+        headers: False sends no RateLimit headers. A 429 keeps Retry-After.
         legacy_headers: Also send X-RateLimit-Limit, -Remaining and -Reset.
         on_denied: A function of the scope and a `Denial` that returns the reply, as an ASGI app.
 
@@ -74,40 +79,15 @@ class RateLimitMiddleware:
         app = RateLimitMiddleware(app, AsyncLimiter("100/minute"), exempt=["/health"])
     """
 
+    @takes_options()
     def __init__(
         self,
         app: App,
         limiter: AsyncLimiter | PerRequest[AsyncLimiter | None] | None,
-        *,
-        key: Key | PerRequest[Key | None] | None = None,
-        cost: Cost | AdaptiveCost | PerRequest[Cost | AdaptiveCost] = 1,
-        priority: int | PerRequest[int] = 0,
-        tenant: Identity | PerRequest[Identity | None] | None = None,
-        weight: float | PerRequest[float] = 1,
-        exempt: Names = (),
-        max_wait: Duration = 0,
-        trusted_proxies: Names = (),
-        proxy_header: str = "X-Forwarded-For",
-        legacy_headers: bool = False,
-        on_denied: Callable[[Scope, Denial], App | Awaitable[App]] | None = None,
+        **options: Unpack[Options],
     ) -> None:
         self.app = app
-        self._guard = Guard(
-            ASYNC,
-            limiter,
-            key=key,
-            cost=cost,
-            priority=priority,
-            tenant=tenant,
-            weight=weight,
-            exempt=exempt,
-            max_wait=max_wait,
-            trusted_proxies=trusted_proxies,
-            proxy_header=proxy_header,
-            legacy_headers=legacy_headers,
-            on_denied=on_denied,
-            free_preflights=True,
-        )
+        self._guard = Guard(ASYNC, limiter, options, free_preflights=True)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] in ("http", "websocket"):

@@ -1,12 +1,13 @@
 """Rate limiting for single FastAPI routes, and the 429 in OpenAPI."""
 
 import inspect
-from collections.abc import AsyncIterator, Callable, Iterable
+import traceback
+from collections.abc import Callable, Iterable
 from functools import partial
 from operator import itemgetter
 from typing import Any
 
-from distlimit_async import AdaptiveCost, AsyncLimiter, Permit
+from distlimit_async import AsyncLimiter, Permit
 from distlimit_async.integrations._asgi_request import (
     App,
     AsgiRequest,
@@ -16,24 +17,26 @@ from distlimit_async.integrations._asgi_request import (
     Send,
 )
 from distlimit_async.integrations._extras import needs_extra
-from distlimit_async.integrations._http.denial import QUOTA_EXCEEDED, REFUSALS, Denial, denial_for
-from distlimit_async.integrations._http.hold import Hold
+from distlimit_async.integrations._http.denial import (
+    QUOTA_EXCEEDED,
+    REFUSALS,
+    REFUSALS_FROM_APP,
+    Denial,
+    denial_for,
+)
 from distlimit_async.integrations._http.options import (
-    Cost,
-    Identity,
-    Key,
-    Names,
     exempt_paths,
     is_function,
 )
 from distlimit_async.integrations._http.runners import ASYNC
 from distlimit_async.integrations._http.server import Guard
+from distlimit_async.integrations._http.server_options import OF_A_CALL, takes_options
 from distlimit_async.integrations.asgi import RateLimitMiddleware
-from distlimit_async.units import Duration
 
 with needs_extra("fastapi"):
-    from fastapi import Depends, FastAPI, Response, params, routing
+    from fastapi import FastAPI, Response, params, routing
     from fastapi.dependencies.models import Dependant
+    from fastapi.exceptions import RequestValidationError
     from starlette.concurrency import run_in_threadpool
     from starlette.exceptions import HTTPException
     from starlette.requests import HTTPConnection
@@ -46,16 +49,9 @@ Dependency = Callable[..., Any] | params.Depends
 class RateLimit:
     """A dependency that charges the request, and answers 429 over the limit.
 
-    Its value is the `Permit`, or None for a request that was not charged. The first six arguments
-    may be dependencies themselves, such as one that gives the current user's id.
-
-    Args:
-        limiter: None, or None from the dependency, lets the request through uncharged.
-        key: None, or None from the dependency, is the client's address.
-        cost: What a request costs. An `AdaptiveCost` is told how long the handler took.
-        priority, tenant, weight: As for `acquire`.
-        max_wait: Seconds that a request may wait for its turn.
-        trusted_proxies, proxy_header: As for `asgi.RateLimitMiddleware`.
+    Its value is the `Permit`, or None for a request that was not charged. The arguments are those
+    of `asgi.RateLimitMiddleware`, but a function for `limiter`, `key`, `cost`, `priority`, `tenant`
+    or `weight` is a dependency itself, such as one that gives the current user's id.
 
     Raises:
         TypeError, ValueError: An option would fail every request, or is a function with an
@@ -66,33 +62,13 @@ class RateLimit:
         async def login(): ...
     """
 
-    def __init__(
-        self,
-        limiter: AsyncLimiter | Dependency | None,
-        *,
-        key: Key | Dependency | None = None,
-        cost: Cost | AdaptiveCost | Dependency = 1,
-        priority: int | Dependency = 0,
-        tenant: Identity | Dependency | None = None,
-        weight: float | Dependency = 1,
-        max_wait: Duration = 0,
-        trusted_proxies: Names = (),
-        proxy_header: str = "X-Forwarded-For",
-    ) -> None:
-        options: dict[str, Any] = {"limiter": limiter, "key": key, "cost": cost}
-        options |= {"priority": priority, "tenant": tenant, "weight": weight}
-        needs = {name: _as_depends(name, option) for name, option in options.items()}
+    @takes_options()
+    def __init__(self, limiter: AsyncLimiter | Dependency | None, **options: Any) -> None:
+        given = {"limiter": limiter, **options}
+        needs = {name: _as_depends(name, given.get(name)) for name in ("limiter", *OF_A_CALL)}
         # FastAPI calls the dependencies, so the guard only has to look up what they gave.
-        options |= {name: itemgetter(name) for name, need in needs.items() if need}
-        self._guard = Guard(
-            ASYNC,
-            **options,
-            max_wait=max_wait,
-            trusted_proxies=trusted_proxies,
-            proxy_header=proxy_header,
-        )
-        if isinstance(cost, AdaptiveCost) or needs["cost"]:
-            needs["stopwatch"] = Depends(_stopwatch, scope="function", use_cache=False)
+        given |= {name: itemgetter(name) for name, need in needs.items() if need}
+        self._guard = Guard(ASYNC, given.pop("limiter"), given)
 
         # FastAPI reads the signature to learn what to solve first.
         parameter = partial(inspect.Parameter, kind=inspect.Parameter.KEYWORD_ONLY)
@@ -109,19 +85,20 @@ class RateLimit:
     ) -> Permit | None:
         request = _SolvedRequest(connection.scope, solved)
         try:
-            permit = await self._guard.admit(request)
+            charge = await self._guard.admit(request)
         except REFUSALS as error:
-            denial = denial_for(error)
+            request.deny(denial := denial_for(error))
             _register_handlers(connection.scope, denial.status)
             raise _Refused(denial) from error
-        if hold := Hold.of(permit):
-            # FastAPI closes this stack after the response. To declare a dependency on it instead
-            # would slow down the routes that have no slots.
-            connection.scope["fastapi_inner_astack"].push_async_callback(hold.release, ASYNC)
         response.raw_headers[:] = request.with_our_headers(response.raw_headers)
-        if request.stopwatch is not None and connection.scope["type"] == "http":
-            solved["stopwatch"].append(request.stopwatch.stop)
-        return permit
+        if charge is None:
+            return None
+        # FastAPI closes one of these stacks after the handler, and the other after the response.
+        # To declare a dependency on them instead would take several times as long.
+        connection.scope["fastapi_function_astack"].push_async_exit(request.handled)
+        if charge.hold:
+            connection.scope["fastapi_inner_astack"].push_async_callback(charge.hold.release, ASYNC)
+        return charge.permit
 
 
 def install(app: FastAPI, limiter: Any = None, **options: Any) -> None:
@@ -170,6 +147,30 @@ class _SolvedRequest(ScopeRequest):
         super().__init__(scope)
         self.native = solved
 
+    async def handled(self, _kind: object, error: BaseException | None, _trace: object) -> None:
+        """The handler has returned or raised. What this cannot tell is left to a middleware."""
+        if isinstance(error, REFUSALS_FROM_APP):
+            self.deny(denial := denial_for(error))
+            await self.conclude(Response(status_code=denial.status))
+        elif isinstance(error, HTTPException):
+            await self.conclude(Response(status_code=error.status_code, headers=error.headers))
+        elif isinstance(error, RequestValidationError):
+            await self.conclude(Response(status_code=422))
+        elif error is None and (response := _response_in_hand()) is not None:
+            if self.stopwatch is not None:
+                self.stopwatch.stop(response.status_code)
+            await self.conclude(response)
+            response.raw_headers[:] = self.with_our_headers(response.raw_headers)
+
+
+def _response_in_hand() -> Response | None:
+    """FastAPI shows a dependency no response, but the function that ends its stack has one."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if "function_stack" in frame.f_code.co_varnames:
+            response = frame.f_locals.get("response")
+            return response if isinstance(response, Response) else None
+    return None
+
 
 class _Refused(HTTPException):
     def __init__(self, denial: Denial) -> None:
@@ -189,7 +190,9 @@ def _register_handlers(scope: Scope, status: int) -> None:
 
 async def _reply(connection: HTTPConnection, error: _Refused) -> App:
     async def refuse(scope: Scope, receive: Receive, send: Send) -> None:
-        await AsgiRequest(error.denial, scope, receive, send).refuse(error.denial)
+        request = AsgiRequest(error.denial, scope, receive, send)
+        request.shows_limits = False  # The dependency has shown its own, if it was to.
+        await request.refuse(error.denial)
 
     return refuse
 
@@ -211,9 +214,7 @@ class _HandlerWithHeaders:
             return response
 
         async def respond(scope: Scope, receive: Receive, send: Send) -> None:
-            request = AsgiRequest(response, scope, receive, send)
-            request.exchange.deny(error.denial)
-            await request.respond()
+            await AsgiRequest(response, scope, receive, send).respond()
 
         return respond
 
@@ -234,14 +235,6 @@ def _as_depends(what: str, option: Any) -> params.Depends | None:
                 f"{name!r}; to be given the request, annotate it as `{name}: Request`"
             )
     return params.Depends(option)
-
-
-async def _stopwatch() -> AsyncIterator[list[Callable[[], None]]]:
-    """Runs what is put in the list when the handler returns, and not if it raises."""
-    on_return: list[Callable[[], None]] = []
-    yield on_return
-    for stop in on_return:
-        stop()
 
 
 def _limited(dependant: Dependant) -> bool:

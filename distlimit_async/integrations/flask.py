@@ -2,29 +2,24 @@
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Unpack
 
-from distlimit_async import AdaptiveCost, Limiter
+from distlimit_async import Limiter
 from distlimit_async._core.stepping import run_blocking
 from distlimit_async.integrations._extras import needs_extra
 from distlimit_async.integrations._http.denial import Denial, default_reply
 from distlimit_async.integrations._http.hold import HeldBody, Hold
 from distlimit_async.integrations._http.options import (
-    Cost,
-    Identity,
-    Key,
-    Names,
     PerBlockingRequest,
 )
 from distlimit_async.integrations._http.request import exchange_in
 from distlimit_async.integrations._http.runners import BLOCKING
 from distlimit_async.integrations._http.server import AppRequest, Guard
+from distlimit_async.integrations._http.server_options import Options, takes_options
 from distlimit_async.integrations._wsgi_request import EnvironRequest
-from distlimit_async.units import Duration
 
 with needs_extra("flask"):
     import flask
-    from flask.typing import ResponseReturnValue
 
 __all__ = ["client_address", "error_reply", "rate_limit"]
 
@@ -51,36 +46,16 @@ def error_reply(error: Exception) -> flask.Response:
     return flask.make_response(*exchange_in(flask.request.environ).error_reply(error))
 
 
+@takes_options()
 def rate_limit(
     limiter: Limiter | PerBlockingRequest[Limiter | None] | None,
-    *,
-    key: Key | PerBlockingRequest[Key | None] | None = None,
-    cost: Cost | AdaptiveCost | PerBlockingRequest[Cost | AdaptiveCost] = 1,
-    priority: int | PerBlockingRequest[int] = 0,
-    tenant: Identity | PerBlockingRequest[Identity | None] | None = None,
-    weight: float | PerBlockingRequest[float] = 1,
-    max_wait: Duration = 0,
-    trusted_proxies: Names = (),
-    proxy_header: str = "X-Forwarded-For",
-    legacy_headers: bool = False,
-    on_denied: Callable[[flask.Request, Denial], ResponseReturnValue | Denial] | None = None,
+    **options: Unpack[Options],
 ) -> Callable[[Callable[..., Any]], Callable[..., flask.Response]]:
     """A decorator that charges each request to a view, and answers 429 over the limit.
 
-    Put it below `@app.route`. `limiter`, `key` and `cost` may be functions of Flask's request.
-    A `RateLimitExceeded` from the view gets the same 429. The permit is left in
-    `request.environ["distlimit.permit"]`.
-
-    Args:
-        limiter: None, or None from the function, lets the request through uncharged.
-        key: None, or None from the function, is the client's address.
-        cost: What a request costs. An `AdaptiveCost` is told how long the answer took.
-        priority, tenant, weight: As for `acquire`. Each may be a function, as `key` may.
-        max_wait: Seconds that a request may wait for its turn.
-        trusted_proxies: The addresses and networks, or "unix", whose `proxy_header` is believed.
-        proxy_header: The one header that those proxies write.
-        legacy_headers: Also send X-RateLimit-Limit, -Remaining and -Reset.
-        on_denied: A function of the request and a `Denial` that returns what a view would.
+    Put it below `@app.route`. The arguments are those of `asgi.RateLimitMiddleware`, but `limiter`
+    is a `Limiter`, functions are plain and take Flask's request or response, and `on_denied`
+    returns what a view would. The permit is left in `request.environ["distlimit.permit"]`.
 
     Raises:
         TypeError, ValueError: An option would fail every request, such as an `AsyncLimiter`.
@@ -90,20 +65,7 @@ def rate_limit(
         @rate_limit(Limiter("5/minute"))
         def login(): ...
     """
-    guard = Guard(
-        BLOCKING,
-        limiter,
-        key=key,
-        cost=cost,
-        priority=priority,
-        tenant=tenant,
-        weight=weight,
-        max_wait=max_wait,
-        trusted_proxies=trusted_proxies,
-        proxy_header=proxy_header,
-        legacy_headers=legacy_headers,
-        on_denied=on_denied,
-    )
+    guard = Guard(BLOCKING, limiter, options)
 
     def decorate(view: Callable[..., Any]) -> Callable[..., flask.Response]:
         if not callable(view) or isinstance(view, type):
@@ -129,7 +91,7 @@ class _FlaskRequest(EnvironRequest, AppRequest[flask.Response]):
     def __init__(self, run_view: Callable[[], Any]) -> None:
         super().__init__(flask.request, flask.request.environ)
         self._run_view = run_view
-        flask.after_this_request(self._add_headers)  # This also sees the replies of error handlers.
+        flask.after_this_request(self._finish)  # This also sees the replies of error handlers.
 
     def path_values(self) -> Iterable[object]:
         return (flask.request.view_args or {}).values()
@@ -152,7 +114,9 @@ class _FlaskRequest(EnvironRequest, AppRequest[flask.Response]):
         flask.request_tearing_down.connect(_release_unsent)
         return response
 
-    def _add_headers(self, response: flask.Response) -> flask.Response:
+    def _finish(self, response: flask.Response) -> flask.Response:
+        if self.exchange.needs_reply:
+            run_blocking(self.conclude(response))
         response.headers.update(self.exchange.headers())
         return response
 

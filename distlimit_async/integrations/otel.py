@@ -66,6 +66,9 @@ class OpenTelemetryObserver(_metrics.MetricsObserver):
             raise TypeError("an OpenTelemetryObserver can be pickled only on the global provider")
         return type(self), ()
 
+    def _start_decisions(self, limiter: str, limit: str, outcome: str) -> None:
+        self._decisions.add(0, {"limiter": limiter, "limit": limit, "outcome": outcome})
+
     def _decided(self, limiter: str, limit: str, outcome: str, seconds: float | None) -> None:
         self._decisions.add(1, {"limiter": limiter, "limit": limit, "outcome": outcome})
         if seconds is not None:

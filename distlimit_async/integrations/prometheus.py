@@ -112,6 +112,9 @@ class PrometheusObserver(_metrics.MetricsObserver):
             raise TypeError("a PrometheusObserver can be pickled only on the default registry")
         return type(self), ()
 
+    def _start_decisions(self, limiter: str, limit: str, outcome: str) -> None:
+        self._instruments.decisions.labels(limiter, limit, outcome)
+
     def _decided(self, limiter: str, limit: str, outcome: str, seconds: float | None) -> None:
         try:
             decisions, backend = self._series[limiter, limit, outcome]

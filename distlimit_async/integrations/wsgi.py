@@ -3,25 +3,23 @@
 from collections.abc import Callable, Iterable, Iterator
 from http import HTTPStatus
 from itertools import chain, islice
-from typing import Any
+from typing import Any, Unpack
+from wsgiref.headers import Headers
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
-from distlimit_async import AdaptiveCost, Limiter
+from distlimit_async import Limiter
 from distlimit_async._core.stepping import run_blocking
+from distlimit_async.integrations._http.charge import ReplyHead
 from distlimit_async.integrations._http.denial import Denial, default_reply
 from distlimit_async.integrations._http.headers import replacing
 from distlimit_async.integrations._http.hold import HeldBody, Hold
 from distlimit_async.integrations._http.options import (
-    Cost,
-    Identity,
-    Key,
-    Names,
     PerBlockingRequest,
 )
 from distlimit_async.integrations._http.runners import BLOCKING
 from distlimit_async.integrations._http.server import AppRequest, Guard
+from distlimit_async.integrations._http.server_options import Options, takes_options
 from distlimit_async.integrations._wsgi_request import EnvironRequest
-from distlimit_async.units import Duration
 
 __all__ = ["RateLimitMiddleware", "client_address"]
 
@@ -37,21 +35,9 @@ def client_address(environ: WSGIEnvironment) -> str:
 class RateLimitMiddleware:
     """Charges each request, and answers 429 over the limit.
 
-    `limiter`, `key` and `cost` may be functions of the WSGI environ. A `RateLimitExceeded` that
-    escapes the app gets the same 429. The permit is left in the environ as `"distlimit.permit"`.
-
-    Args:
-        app: The WSGI application to wrap.
-        limiter: None, or None from the function, lets the request through uncharged.
-        key: None, or None from the function, is the client's address.
-        cost: What a request costs. An `AdaptiveCost` is told how long the answer took.
-        priority, tenant, weight: As for `acquire`. Each may be a function, as `key` may.
-        exempt: Paths that are never charged.
-        max_wait: Seconds that a request may wait for its turn.
-        trusted_proxies: The addresses and networks, or "unix", whose `proxy_header` is believed.
-        proxy_header: The one header that those proxies write.
-        legacy_headers: Also send X-RateLimit-Limit, -Remaining and -Reset.
-        on_denied: A function of the environ and a `Denial` that returns the reply, as a WSGI app.
+    The arguments are those of `asgi.RateLimitMiddleware`, but `limiter` is a `Limiter`, functions
+    are plain and take the WSGI environ, and `on_denied` returns a WSGI app. The permit is left in
+    the environ as `"distlimit.permit"`.
 
     Raises:
         TypeError, ValueError: An option would fail every request, such as an `AsyncLimiter`.
@@ -60,40 +46,15 @@ class RateLimitMiddleware:
         app = RateLimitMiddleware(app, Limiter("100/minute"), exempt=["/health"])
     """
 
+    @takes_options()
     def __init__(
         self,
         app: WSGIApplication,
         limiter: Limiter | PerBlockingRequest[Limiter | None] | None,
-        *,
-        key: Key | PerBlockingRequest[Key | None] | None = None,
-        cost: Cost | AdaptiveCost | PerBlockingRequest[Cost | AdaptiveCost] = 1,
-        priority: int | PerBlockingRequest[int] = 0,
-        tenant: Identity | PerBlockingRequest[Identity | None] | None = None,
-        weight: float | PerBlockingRequest[float] = 1,
-        exempt: Names = (),
-        max_wait: Duration = 0,
-        trusted_proxies: Names = (),
-        proxy_header: str = "X-Forwarded-For",
-        legacy_headers: bool = False,
-        on_denied: Callable[[WSGIEnvironment, Denial], WSGIApplication | Denial] | None = None,
+        **options: Unpack[Options],
     ) -> None:
         self.app = app
-        self._guard = Guard(
-            BLOCKING,
-            limiter,
-            key=key,
-            cost=cost,
-            priority=priority,
-            tenant=tenant,
-            weight=weight,
-            exempt=exempt,
-            max_wait=max_wait,
-            trusted_proxies=trusted_proxies,
-            proxy_header=proxy_header,
-            legacy_headers=legacy_headers,
-            on_denied=on_denied,
-            free_preflights=True,
-        )
+        self._guard = Guard(BLOCKING, limiter, options, free_preflights=True)
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         return run_blocking(self._guard.serve(_WsgiRequest(self.app, environ, start_response)))
@@ -134,6 +95,8 @@ class _WsgiRequest(EnvironRequest, AppRequest[Iterable[bytes]]):
     ) -> Callable[[bytes], object]:
         if self.stopwatch is not None and not self.replying and exc_info is None:
             self.stopwatch.stop(int(status[:3]))
+        if self.exchange.needs_reply:
+            run_blocking(self.conclude(ReplyHead(int(status[:3]), Headers([*headers]))))
         self.replying = True
         return self._start_response(status, replacing(headers, self.exchange.headers()), exc_info)
 

@@ -1,18 +1,19 @@
-"""Measure the web integrations. docs/serving.md and docs/calling.md give the method."""
+"""Measure the web integrations. The pages that get the tables give the method."""
 
 import argparse
 
 from scripts.benchmark import report
 from scripts.benchmark.worker import ROOT
-from scripts.web import adaptive, flask_overhead, overhead, sdk
+from scripts.web import adaptive, drf_overhead, flask_overhead, overhead, sdk
 from tests.support.servers import Server
 
 DOCS = ROOT / "docs"
 PICTURES = DOCS / "images"
 SECTIONS = {
-    "overhead": (overhead.measure, DOCS / "serving.md"),
-    "flask": (flask_overhead.measure, DOCS / "serving.md"),
-    "adaptive": (adaptive.measure, DOCS / "serving.md"),
+    "overhead": (overhead.measure, DOCS / "benchmarks.md"),
+    "flask": (flask_overhead.measure, DOCS / "benchmarks.md"),
+    "drf": (drf_overhead.measure, DOCS / "benchmarks.md"),
+    "adaptive": (adaptive.measure, DOCS / "adaptive.md"),
     "openai": (sdk.measure, DOCS / "calling.md"),
 }
 

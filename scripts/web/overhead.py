@@ -80,7 +80,7 @@ def peers_path(peer: str) -> str:
 
 async def turn(kind: str, url: str, connections: int) -> float:
     """Requests a second, each of which must have been answered as `kind` promises."""
-    users, with_headers = itertools.count(), kind not in (BARE, HEADLESS)
+    users, with_headers = itertools.count(), kind != BARE and "no headers" not in kind
 
     async def ask() -> None:
         status, head = await client.get("/", next(users) % USERS)

@@ -11,8 +11,9 @@ MODULES = [
     + [f".integrations.{each}" for each in ("asgi", "fastapi", "httpx", "otel", "prometheus")]
     + [
         f".integrations.{each}"
-        for each in ("aiohttp", "django", "flask", "grpc", "requests", "wsgi")
+        for each in ("aiohttp", "django", "flask", "grpc", "requests", "wsgi", "drf")
     ]
+    + [".integrations"]
 ]
 # Of these classes, the rest is for the limiter, or belongs to the provisional seam.
 BACKEND, STRATEGY = {"aclose", "close"}, {"limit", "period", "capacity"}

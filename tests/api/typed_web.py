@@ -12,8 +12,8 @@ from django.http import HttpRequest, HttpResponse
 
 from distlimit_async import AsyncLimiter, Limiter, Permit, RateLimitExceeded
 from distlimit_async.integrations import django as limit_django
+from distlimit_async.integrations import drf, wsgi
 from distlimit_async.integrations import flask as limit_flask
-from distlimit_async.integrations import wsgi
 from distlimit_async.integrations.aiohttp import (
     PERMIT,
     add_headers,
@@ -41,6 +41,11 @@ def flask_view() -> str:
 @limit_django.rate_limit(blocking, key=limit_django.client_address)
 async def django_view(request: HttpRequest, page: int) -> HttpResponse:
     return HttpResponse(str(page))
+
+
+drf.throttle_class(blocking, methods=["POST"], charge_if=lambda reply: reply.status_code == 401)
+drf.throttle_class(blocking, method="POST")  # type: ignore[call-arg]
+limit_django.rate_limit(blocking, headers="no")  # type: ignore[arg-type]
 
 
 async def use(request: HttpRequest, aiohttp_request: web.Request) -> None:

@@ -130,3 +130,16 @@ def test_what_is_not_a_duration(text):
 def test_durations_are_spelled_without_a_carry_left_over():
     seconds = [0, 0.0001, 0.9999, 12.54, 59.99, 90, 3599.9, 5400, 86399, 90000]
     assert " ".join(map(spell, seconds)) == "- 1ms 1s 12.5s 1m 1m30s 1h 1h30m 1d 1d1h"
+
+
+def test_a_limiters_module_may_import_djangos_models(tmp_path, redis_url):
+    (tmp_path / "conf.py").write_text(
+        "INSTALLED_APPS = ['django.contrib.auth', 'django.contrib.contenttypes']"
+    )
+    (tmp_path / "shop.py").write_text(
+        "from django.contrib.auth.models import User\nfrom distlimit_async import *\n"
+        f"api = Limiter('5/hour', RedisBackend({redis_url!r}), name='api')"
+    )
+    cli = Cli(cwd=tmp_path)
+    cli.settings["env"]["DJANGO_SETTINGS_MODULE"] = "conf"
+    assert cli("peek", "k", "--limiter", "shop:api").returncode == 0

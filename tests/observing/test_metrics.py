@@ -76,6 +76,20 @@ def metrics(request):
     return request.param()
 
 
+def decisions(metrics):
+    return {labels: count for labels, count in metrics.values("decisions").items() if count}
+
+
+def test_each_count_starts_at_0_as_soon_as_there_is_a_limiter(metrics):
+    api = AsyncLimiter({"user": "2/hour"}, name="api", observers=[metrics.observer()])
+    api.update({"org": "9/hour"})
+    started = metrics.values("decisions")
+    assert [started[f"api {each}"] for each in ("user denied", "user allowed", "org blocked")] == [
+        0
+    ] * 3
+    assert metrics.values("outage") == {"api": 0}
+
+
 async def test_decisions_by_limiter_limit_and_outcome(metrics):
     limits = {"org": "9/hour", "user": "2/hour"}
     api = AsyncLimiter(limits, name="api", observers=[metrics.observer()])
@@ -85,7 +99,7 @@ async def test_decisions_by_limiter_limit_and_outcome(metrics):
         await trial.try_acquire("private")
     await api.block({"org": "hidden"}, 60)
     await api.try_acquire("hidden")
-    assert metrics.values("decisions") == {
+    assert decisions(metrics) == {
         "api user allowed": 2,
         "api user denied": 1,
         "api org blocked": 1,
@@ -156,7 +170,7 @@ async def test_outage_state(metrics):
             server.stop()
             await lenient.try_acquire()
             await strict.try_acquire()
-            assert metrics.values("decisions") == {
+            assert decisions(metrics) == {
                 "api 1h degraded_allowed": 1,
                 "api 1h degraded_denied": 1,
             }
@@ -186,7 +200,7 @@ def test_prometheus_adds_up_worker_processes(tmp_path):
         subprocess.run([sys.executable, "-c", worker], env=environment, check=True)
     metrics = Prometheus()
     MultiProcessCollector(metrics.registry, str(tmp_path))
-    assert metrics.values("decisions") == {"default 1s allowed": 2}
+    assert decisions(metrics) == {"default 1s allowed": 2}
     assert metrics.values("waiters") == metrics.values("outage") == {"default": 0}
 
 

@@ -6,12 +6,17 @@ The body is "hello", unless the site has been given `chunks`: a generator functi
 """
 
 import asyncio
+import atexit
+import re
+import tempfile
 from contextlib import AsyncExitStack, closing
 from http import HTTPStatus
+from urllib.parse import unquote
 from wsgiref.util import setup_testing_defaults
 from wsgiref.validate import validator
 
 import django
+import fastapi
 import flask
 import httpx
 from aiohttp import web
@@ -28,15 +33,33 @@ from starlette.responses import PlainTextResponse, StreamingResponse
 
 from distlimit_async import AsyncLimiter, Limiter, MemoryBackend
 from distlimit_async.integrations import aiohttp as our_aiohttp
-from distlimit_async.integrations import asgi, wsgi
+from distlimit_async.integrations import asgi, drf, wsgi
 from distlimit_async.integrations import django as our_django
+from distlimit_async.integrations import fastapi as our_fastapi
 from distlimit_async.integrations import flask as our_flask
 from tests.web.limiters import done
 
 PEER = "203.0.113.1"
+METHODS = ["GET", "HEAD", "OPTIONS", "POST"]
 
 if not settings.configured:
-    settings.configure(ALLOWED_HOSTS=["*"], SECRET_KEY="unused", LOGGING_CONFIG=None)
+    _folder = tempfile.TemporaryDirectory()
+    atexit.register(_folder.cleanup)
+    settings.configure(
+        ALLOWED_HOSTS=["*"],
+        SECRET_KEY="unused",
+        LOGGING_CONFIG=None,
+        USE_TZ=True,
+        TEMPLATES=[{"BACKEND": "django.template.backends.django.DjangoTemplates"}],
+        INSTALLED_APPS=[
+            *(f"django.contrib.{name}" for name in ("auth", "contenttypes", "sessions")),
+            "rest_framework.authtoken",
+        ],
+        DATABASES={
+            "default": {"ENGINE": "django.db.backends.sqlite3", "NAME": f"{_folder.name}/db"}
+        },
+        REST_FRAMEWORK={"DEFAULT_RENDERER_CLASSES": ["rest_framework.renderers.JSONRenderer"]},
+    )
     django.setup()
 
 
@@ -57,6 +80,7 @@ class Site:
     takes_either_limiter = False
     whole_site = True  # a middleware, rather than a decorator
     has_router = True
+    sends_problem = True  # as the body of a refusal
     chunks = None
 
     def __init__(self, clock):
@@ -89,7 +113,7 @@ class Site:
                 messages.put_nowait({"type": "http.disconnect"})
 
         scope = {"type": "http", "method": "GET", "path": "/", "headers": [], "client": (PEER, 1)}
-        await self.app(scope, messages.get, send)
+        await self.app(scope | {"query_string": b""}, messages.get, send)
 
     async def async_chunks(self):
         for chunk in self.chunks():
@@ -102,6 +126,17 @@ class Site:
 
     def header(self, request, name):
         return request.headers.get(name)
+
+    def status_of(self, reply):
+        return reply.status_code
+
+    def violated(self, reply):
+        """The limits that a 429 names as its reason."""
+        if self.sends_problem:
+            return reply.json()["violated-policies"]
+        assert reply.json()["detail"].startswith("Request was throttled.")
+        spent = re.findall(r'"((?:[^"\\]|\\.)*)";r=0', reply.headers["ratelimit"])
+        return [unquote(re.sub(r"\\(.)", r"\1", name)) for name in spent]
 
 
 class BlockingSite(Site):
@@ -141,6 +176,47 @@ class Asgi(Site):
 
     def header(self, scope, name):
         return Request(scope).headers.get(name)
+
+
+class FastApi(Site):
+    """A router's dependency outside a route's, with `install` for handlers' own refusals."""
+
+    whole_site = False
+    reply = PlainTextResponse
+
+    def build(self, layers, view):
+        inner, *outer = (fastapi.Depends(self._rate_limit(**layer)) for layer in layers)
+
+        async def handler(name: str = "", permit=inner):
+            status, headers = await done(view(permit))
+            if self.chunks:
+                return StreamingResponse(self.async_chunks())
+            return PlainTextResponse("hello", status, headers)
+
+        app, router = fastapi.FastAPI(), fastapi.APIRouter(dependencies=outer)
+        for rule in "/", "/{name}", "/users/{name}":
+            router.add_api_route(rule, handler, methods=METHODS)
+        app.include_router(router)
+        our_fastapi.install(app)
+        return app
+
+    def _rate_limit(self, **options):
+        def as_dependency(function):
+            async def dependency(request: Request):
+                return await done(function(request))
+
+            return dependency
+
+        for name in options.keys() & {"limiter", "key", "cost", "priority", "tenant", "weight"}:
+            if callable(options[name]) and not isinstance(options[name], AsyncLimiter | Limiter):
+                options[name] = as_dependency(options[name])
+        return our_fastapi.RateLimit(**options)
+
+    def header(self, request, name):  # `on_denied` is given the scope.
+        return Request(getattr(request, "scope", request)).headers.get(name)
+
+    def client_address(self, request):
+        return asgi.client_address(request.scope)
 
 
 class Wsgi(BlockingSite):
@@ -183,7 +259,7 @@ class Flask(BlockingSite):
         app = flask.Flask(__name__)
         app.testing = True
         for rule in "/", "/<name>", "/users/<name>":
-            app.add_url_rule(rule, view_func=handler, methods=["GET", "OPTIONS"])
+            app.add_url_rule(rule, view_func=handler, methods=METHODS)
         return app
 
     def reply(self, text, status, headers):
@@ -232,6 +308,9 @@ class Aiohttp(Site):
             return web.Response(body=self.async_chunks())
         return web.Response(text=text, status=status, headers=headers)
 
+    def status_of(self, reply):
+        return reply.status
+
 
 class Django(Site):
     takes_either_limiter = True
@@ -266,6 +345,25 @@ class Django(Site):
         return HttpResponse(text, status=status, headers=headers)
 
 
+class RestFramework(Django):
+    """The outer layer is the earlier throttle class."""
+
+    whole_site = sends_problem = False
+    client_address = staticmethod(drf.client_address)
+
+    def build(self, layers, view):
+        from rest_framework.views import APIView  # which needs the settings
+
+        def handler(page, request, name=""):
+            return self.reply("hello", *blocking(view, request.META.get("distlimit.permit")))
+
+        members = {method.lower(): handler for method in METHODS}
+        members["throttle_classes"] = [drf.throttle_class(**layer) for layer in reversed(layers)]
+        page = type("Page", (APIView,), members).as_view()
+        self.stack.enter_context(django_site([re_path(r"^(?:users/)?(?P<name>[^/]*)$", page)]))
+        return WSGIHandler() if isinstance(self, BlockingSite) else ASGIHandler()
+
+
 def django_site(patterns, middleware=()):
     urls = type("Urls", (), {"urlpatterns": patterns})
     return override_settings(
@@ -283,6 +381,9 @@ SITES = {
     "wsgi": Wsgi,
     "flask": Flask,
     "aiohttp": Aiohttp,
+    "fastapi": FastApi,
+    "drf-wsgi": type("OnWsgi", (RestFramework, BlockingSite), {}),
+    "drf-asgi": type("OnAsgi", (RestFramework,), {"limiter_type": Limiter}),
     **{
         f"django-{server}-{part}-{limiter_type.__name__}": django_variant(
             base, limiter_type, async_view=base is Site, whole_site=part == "site"

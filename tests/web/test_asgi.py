@@ -137,7 +137,7 @@ async def test_a_framework_that_catches_errors_itself_can_give_the_same_429(limi
     app = RateLimitMiddleware(bare, limited("5/minute"))
     assert await statuses(app, "/") == [200]
     denied, alone = await request(app), await request(bare)
-    assert denied.headers["ratelimit"] == '"1m";r=3, "1h";r=0;t=3600'
+    assert denied.headers["ratelimit"] == '"1m";r=4, "1h";r=0;t=3600'
     assert alone.headers["ratelimit"] == '"1h";r=0;t=3600'
     for reply in denied, alone:
         assert (reply.status_code, reply.headers["retry-after"]) == (429, "3600")

@@ -10,6 +10,7 @@ import pytest
 
 PROJECT = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text("utf-8"))
 LIBRARIES = {  # where they are not just the extra's own name
+    "drf": {"rest_framework"},
     "httpx": {"httpx", "httpx2"},
     "otel": {"opentelemetry"},
     "prometheus": {"prometheus_client"},
@@ -18,7 +19,7 @@ LIBRARIES = {  # where they are not just the extra's own name
 
 @pytest.mark.parametrize(
     "name",
-    ["aiohttp", "django", "fastapi", "flask", "grpc", "httpx", "otel", "prometheus", "requests"],
+    sorted(PROJECT["project"]["optional-dependencies"].keys() - {"cli", "httpx2", "postgres"}),
 )
 def test_the_error_names_the_extra(monkeypatch, name):
     libraries = LIBRARIES.get(name, {name})
@@ -28,4 +29,3 @@ def test_the_error_names_the_extra(monkeypatch, name):
     monkeypatch.delitem(sys.modules, f"distlimit_async.integrations.{name}", raising=False)
     with pytest.raises(ModuleNotFoundError, match=re.escape(f'pip install ".[{name}]"')):
         importlib.import_module(f"distlimit_async.integrations.{name}")
-    assert name in PROJECT["project"]["optional-dependencies"]

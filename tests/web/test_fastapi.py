@@ -90,6 +90,87 @@ async def test_the_handler_can_settle_the_permit(limited):
     assert await statuses(app, "/", "/") == [200, 429]
 
 
+class WrongPassword(Exception):
+    pass
+
+
+@pytest.mark.parametrize("installed", [False, True])
+@pytest.mark.parametrize(
+    ("outcome", "status", "used"),
+    [
+        ("plain", 201, 0),
+        ("set", 401, 1),
+        ("built", 401, 1),
+        ("raised", 401, 1),
+        ("missing", 404, 0),
+    ],
+)
+async def test_charge_if_sees_every_kind_of_reply(limited, installed, outcome, status, used):
+    app, limiter = FastAPI(), limited("5/hour")
+    limit = RateLimit(limiter, key="k", charge_if=lambda reply: reply.status_code == 401)
+    if installed:
+        install(app)
+
+    @app.get("/", dependencies=[Depends(limit)], status_code=201)
+    def login(response: Response, number: int = 0):
+        if outcome in ("raised", "missing"):
+            raise HTTPException(status)
+        if outcome == "set":
+            response.status_code = status
+        return JSONResponse({}, status) if outcome == "built" else {}
+
+    reply = await request(app)
+    assert (reply.status_code, (await limiter.usage("k"))["1h"].used) == (status, used)
+    if installed or outcome not in ("raised", "missing"):
+        assert reply.headers["ratelimit"].startswith(f'"1h";r={5 - used}')
+    assert await statuses(app, "/?number=x") == [422]
+    assert (await limiter.usage("k"))["1h"].used == used
+
+
+@pytest.mark.parametrize(("installed", "used"), [(False, 1), (True, 0)])
+async def test_only_the_middleware_sees_what_an_exception_handler_answers(limited, installed, used):
+    app, limiter = FastAPI(), limited("5/hour")
+    app.add_exception_handler(WrongPassword, lambda *_: Response(status_code=403))
+    limit = RateLimit(limiter, key="k", charge_if=lambda reply: reply.status_code != 403)
+    if installed:
+        install(app)
+
+    @app.get("/", dependencies=[Depends(limit)])
+    async def login():
+        raise WrongPassword
+
+    assert await statuses(app, "/") == [403]
+    assert (await limiter.usage("k"))["1h"].used == used
+
+
+async def test_a_middleware_a_router_and_a_decorated_handler_add_up(limited):
+    app, site, router, own = FastAPI(), limited("99/day"), limited("9/hour"), limited("2/minute")
+    install(app, site, key="k")
+
+    @app.get("/", dependencies=[Depends(RateLimit(router, key="k"))])
+    @own.throttle(max_wait=0)
+    async def page(): ...
+
+    assert await statuses(app, *"////") == [200, 200, 429, 429]
+    assert [(await each.peek("k", cost=0)).remaining for each in (site, router)] == [97, 7]
+
+
+@pytest.mark.parametrize("extensions", [{}, {"websocket.http.response": {}}])
+async def test_a_refused_handshake_costs_nothing_outside(limited, extensions):
+    app, site = FastAPI(), limited("9/day")
+    install(app, site, key="k", methods="GET")
+
+    @app.websocket("/", dependencies=[Depends(RateLimit(limited("1/hour")))])
+    async def talk(socket: WebSocket):
+        await socket.accept()
+
+    for _ in range(3):
+        await converse(
+            app, [{"type": "websocket.connect"}], type="websocket", extensions=extensions
+        )
+    assert (await site.usage("k"))["1d"].used == 1
+
+
 @pytest.mark.parametrize("installed", [False, True])
 async def test_several_limits_share_one_set_of_headers(limited, installed):
     app = app_with(RateLimit(limited("5/minute")), RateLimit(limited("1/hour")))
@@ -97,7 +178,7 @@ async def test_several_limits_share_one_set_of_headers(limited, installed):
         install(app)
     allowed, denied = await request(app), await request(app)
     assert allowed.headers["ratelimit"] == '"1m";r=4;t=60, "1h";r=0;t=3600'
-    assert denied.headers["ratelimit"] == '"1m";r=3, "1h";r=0;t=3600'
+    assert denied.headers["ratelimit"] == '"1m";r=4, "1h";r=0;t=3600'
 
 
 async def test_install_puts_the_headers_on_every_kind_of_reply(limited):

@@ -69,7 +69,9 @@ FORMS = list(handlers(None))
 
 
 @asynccontextmanager
-async def serving(limiter, work=lambda: None, *, address=None, channel_options=(), **options):
+async def serving(
+    limiter, work=lambda: None, *, address=None, channel_options=(), outer=(), **options
+):
     """Yields a function that calls a method, and returns the messages that it sent."""
     methods = {
         name: getattr(grpc, f"{name.partition('.')[0]}_rpc_method_handler")(method)
@@ -79,7 +81,7 @@ async def serving(limiter, work=lambda: None, *, address=None, channel_options=(
         server = grpc.aio.server(
             pool,
             handlers=[grpc.method_handlers_generic_handler("test", methods)],
-            interceptors=[RateLimitInterceptor(limiter, **options)],
+            interceptors=[*outer, RateLimitInterceptor(limiter, **options)],
         )
         port = server.add_insecure_port(address or f"{HOST}:0")
         await server.start()
@@ -116,6 +118,41 @@ async def failure(call):
     with pytest.raises(grpc.aio.AioRpcError) as caught:
         await call
     return caught.value.code(), caught.value.trailing_metadata().get("grpc-retry-pushback-ms")
+
+
+@pytest.mark.parametrize("form", FORMS)
+async def test_a_call_that_an_inner_interceptor_refuses_costs_nothing_outside(limited, form):
+    quota, flood = limited("99/day"), limited("99/day")
+    outer = [RateLimitInterceptor(flood, key="k", charge_if=lambda code: True)]
+    outer.append(RateLimitInterceptor(quota, key="k"))
+    async with serving(limited("1/minute"), outer=outer) as call:
+        await call(form)
+        for _ in range(2):
+            assert (await failure(call(form, silent=True)))[0] == EXHAUSTED
+    assert [(await each.usage("k"))["1d"].used for each in (quota, flood)] == [1, 3]
+
+
+@pytest.mark.parametrize("form", FORMS)
+async def test_a_call_that_succeeds_can_be_free(limited, form):
+    limiter = limited("1/hour")
+    async with serving(limiter, key="k", charge_if=lambda code: code != grpc.StatusCode.OK) as call:
+        assert [(await call(form))[-1] for _ in range(2)] == [b"0"] * 2
+    assert await limiter.peek("k")
+
+
+async def test_only_the_methods_named_are_charged(limited):
+    async with serving(limited("1/hour"), methods=f"/test/{FORMS[1]}") as call:
+        assert [await call(form) for form in FORMS[:2]] == [[b"free"], [b"0"]]
+    with pytest.raises(ValueError, match=r"methods takes full names.*POST"):
+        RateLimitInterceptor(None, methods=["POST"])
+    with pytest.raises(TypeError, match="no option 'headers'"):
+        RateLimitInterceptor(None, headers=False)
+
+
+async def test_a_blocking_limiter_is_told_of_at_the_first_call():
+    async with serving(Limiter("1/s")) as call:
+        with pytest.raises(grpc.aio.AioRpcError, match="must be an AsyncLimiter here"):
+            await call()
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -248,11 +285,6 @@ async def test_an_adaptive_cost_times_unary_calls_only(limited, clock):
         assert [await call(), await call()] == [[b"99"], [b"95"]]
         await call("unary_stream.writer")
     assert cost.averages == {f"RPC /test/{FORMS[0]}": 4}
-
-
-def test_a_blocking_limiter_is_refused():
-    with pytest.raises(TypeError, match="must be an AsyncLimiter"):
-        RateLimitInterceptor(Limiter("1/s"))
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -1,6 +1,7 @@
 """A real gunicorn with two workers and a real Celery worker, on one Redis."""
 
 import re
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from uuid import uuid4
@@ -86,3 +87,35 @@ def test_a_denied_task_leaves_its_worker_free_and_is_retried(url, server):
         limiter.reset(busy)
         assert denied.get(timeout=60) > 0
     assert limiter.peek(busy).remaining == LIMIT - 1
+
+
+def test_the_example_drf_project_on_four_workers(redis_url, tmp_path):
+    environment = {"REDIS_URL": redis_url, "DATABASE": str(tmp_path / "shop.db")}
+    with (
+        gunicorn("examples.drf_service:application", workers=4, **environment) as url,
+        ThreadPoolExecutor(16) as pool,
+    ):
+
+        def send(method, path, **options):
+            with new_session() as session:
+                return session.request(method, f"{url}/{path}", timeout=60, **options)
+
+        def log_in(name, password):
+            return send("POST", "login", json={"username": name, "password": password})
+
+        def statuses(times, call):
+            return Counter(pool.map(lambda _: call().status_code, range(times)))
+
+        ann, bob = (
+            {"Authorization": f"Token {log_in(name, 'right').json()['token']}"}
+            for name in ("ann", "bob")
+        )
+        assert statuses(20, lambda: log_in("ann", "wrong")) == {400: 3, 429: 17}
+        assert [send("POST", "orders", headers=ann).status_code for _ in range(3)] == [
+            200,
+            429,
+            429,
+        ]
+        assert send("GET", "orders", headers=ann).json() == 1
+        assert statuses(20, lambda: send("GET", "orders", headers=ann)) == {200: 3, 429: 17}
+        assert statuses(80, lambda: send("GET", "orders", headers=bob)) == {200: 50, 429: 30}

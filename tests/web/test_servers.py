@@ -37,13 +37,6 @@ def only(condition):
     )
 
 
-@pytest.fixture(params=SITES)
-async def site(request, clock):
-    site = SITES[request.param](clock)
-    async with site.stack:
-        yield site
-
-
 @pytest.fixture(scope="module")
 def dead_url():
     with Server() as server:
@@ -64,6 +57,9 @@ async def test_a_denial_is_a_429_with_a_problem_and_a_rounded_up_wait(site, cloc
     assert (denied.status_code, len(served)) == (429, 1)
     assert denied.headers["retry-after"] == "1"
     assert denied.headers["ratelimit"] == '"10s";r=0;t=1'
+    if not site.sends_problem:
+        assert denied.json() == {"detail": "Request was throttled. Expected available in 1 second."}
+        return
     assert denied.headers["content-type"] == "application/problem+json"
     assert denied.json() == {
         "type": "https://iana.org/assignments/http-problem-types#quota-exceeded",
@@ -96,7 +92,7 @@ async def test_every_limit_is_listed_and_no_reset_is_later_than_retry_after(site
     assert allowed.headers["ratelimit-policy"] == '"burst";q=1, "daily";q=100'
     assert allowed.headers["ratelimit"] == '"burst";r=0;t=1, "daily";r=99;t=86400'
     assert denied.headers["ratelimit"] == '"burst";r=0;t=1, "daily";r=99'
-    assert denied.json()["violated-policies"] == ["burst"]
+    assert site.violated(denied) == ["burst"]
 
 
 async def test_a_drained_bucket_tells_the_time_until_more(site):
@@ -167,7 +163,7 @@ async def test_no_name_or_key_can_break_a_header(site):
     await site.request()
     denied = await site.request()
     assert denied.headers["ratelimit"] == r'"a\"\\%0D%0ASet-Cookie: %C3%A9%25";r=0;t=60'
-    assert denied.json()["violated-policies"] == [name]
+    assert site.violated(denied) == [name]
 
 
 async def test_the_limiter_and_key_may_be_chosen_for_each_request(site):
@@ -331,7 +327,7 @@ async def test_the_reply_can_be_customised_and_keeps_its_headers(site):
     custom, default = await site.request(headers={"user": "ann"}), await site.request()
     assert (custom.status_code, custom.text) == (429, "ann is over 1m")
     assert (custom.headers["retry-after"], custom.headers["ratelimit"]) == ("60", '"1m";r=0;t=60')
-    assert default.json()["status"] == 429
+    assert site.violated(default) == ["1m"]
 
 
 async def test_a_refusal_from_the_view_becomes_the_same_429(site):
@@ -345,8 +341,8 @@ async def test_a_refusal_from_the_view_becomes_the_same_429(site):
     allowed, denied = await site.request(), await site.request()
     assert (allowed.status_code, denied.status_code) == (200, 429)
     assert denied.headers["retry-after"] == "3600"
-    assert denied.headers["ratelimit"] == '"1m";r=3, "1h";r=0;t=3600'
-    assert denied.json()["violated-policies"] == ["1h"]
+    assert denied.headers["ratelimit"] == '"1m";r=4, "1h";r=0;t=3600'
+    assert site.violated(denied) == ["1h"]
 
 
 async def test_the_view_can_settle_the_permit(site):
@@ -407,12 +403,16 @@ async def test_mistakes_show_at_construction(site):
         ({"cost": {"tokens": -1}}, ValueError, "cost must be.*-1"),
         ({"max_wait": None}, TypeError, "max_wait must be.*None"),
         ({"on_denied": "slow down"}, TypeError, "on_denied must be"),
+        ({"exempt": ["health"]}, ValueError, "exact paths.*'health'"),
+        ({"exempt": ["/static/*"]}, ValueError, "for a pattern"),
+        ({"methods": ["PSOT"]}, ValueError, "methods takes HTTP methods.*'PSOT'"),
+        ({"methods": []}, ValueError, "methods takes HTTP methods"),
+        ({"methods": 5}, TypeError, "methods must be a list"),
+        ({"charge_if": 401}, TypeError, r"charge_if must be a function of \(reply\), not 401"),
+        ({"charge_if": lambda request, reply: True}, TypeError, "charge_if must be a function"),
+        ({"headers": "no"}, TypeError, "headers must be True or False, not 'no'"),
+        ({"method": "POST"}, TypeError, "no option 'method'.*methods"),
     ]
-    if site.whole_site:
-        mistakes += [
-            ({"exempt": ["health"]}, ValueError, "exact paths.*'health'"),
-            ({"exempt": ["/static/*"]}, ValueError, "for a pattern"),
-        ]
     for options, error, message in mistakes:
         with pytest.raises(error, match=message):
             await site.serve(**{"limiter": None, **options})
@@ -430,7 +430,7 @@ async def test_the_headers_count_slots_and_give_a_time_only_with_a_denial(site):
     denied = await site.request()
     assert (denied.status_code, denied.headers["retry-after"]) == (429, "1")
     assert denied.headers["ratelimit"] == '"rate";r=3, "running";r=0;t=1'
-    assert denied.json()["violated-policies"] == ["running"]
+    assert site.violated(denied) == ["running"]
     await done(permit.release())
 
 
@@ -496,7 +496,7 @@ async def test_a_suspended_plan_gets_a_429_with_no_time_to_retry(site, cost):
     suspended = site.limiter({"quota": "9/day"}).with_amounts(0)
     await site.serve(lambda request: suspended, cost=cost, max_wait=60, legacy_headers=True)
     reply = await site.request()
-    assert (reply.status_code, reply.json()["violated-policies"]) == (429, ["quota"])
+    assert (reply.status_code, site.violated(reply)) == (429, ["quota"])
     assert reply.headers["ratelimit"] == '"quota";r=0'
     assert "retry-after" not in reply.headers
     assert "x-ratelimit-reset" not in reply.headers

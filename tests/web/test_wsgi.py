@@ -129,7 +129,7 @@ def test_a_decorator_inside_the_middleware_shares_its_headers_but_not_its_on_den
     statuses(app, "/")
     denied = app.test_client().get("/")
     assert (denied.status_code, denied.headers["x-ratelimit-remaining"]) == (429, "0")
-    assert denied.headers["ratelimit"].startswith('"1d";r=3, "1h";r=0;t=')
+    assert denied.headers["ratelimit"].startswith('"1d";r=4, "1h";r=0;t=')
 
 
 def test_an_error_handler_gives_any_view_the_same_429(app):

@@ -4,6 +4,7 @@
 module only describes its requests to them. Both are written once, as coroutines; `runners` lets
 blocking code run them without an event loop.
 
-Two terms are used throughout. An *exchange* is the state that all the middlewares and decorators
-of one request share. A *hold* is a permit with slots, which is released when the response ends.
+Three terms are used throughout. A *layer* is a middleware, decorator, dependency or throttle
+class. An *exchange* is the state that all the layers of one request share. A *hold* is a permit
+with slots, which is released when the response ends.
 """

@@ -1,7 +1,8 @@
 """Who sent a request: the peer, or the address that a trusted proxy vouches for."""
 
+import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import lru_cache
 from ipaddress import (
@@ -34,6 +35,17 @@ _PAIR_BACKWARDS = re.compile(rf'(?:{_QUOTED_BACKWARDS}|[^";])+')
 _IPV4_PREFIXES = [IPv6Network(each) for each in ("64:ff9b::/96", "::ffff:0:0:0/96", "::/96")]
 _LOCAL_NAT64 = IPv6Network("64:ff9b:1::/48")  # Its operator chooses the layout (RFC 8215).
 
+# Where proxies are. Python's `is_private` also has the networks that are kept for documentation.
+_INTERNAL = [
+    ip_network(each)
+    for each in (
+        *("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10", "169.254.0.0/16"),
+        *("127.0.0.0/8", "::1", "fc00::/7", "fe80::/10"),
+    )
+]
+
+_log = logging.getLogger("distlimit_async")
+
 
 class Proxies:
     """The peers whose forwarding header is believed."""
@@ -45,24 +57,39 @@ class Proxies:
         self._unix = UNIX in names
         self._networks = [_network(name) for name in names - {UNIX}]
         self.header = header.strip().lower()
+        self._has_warned = False
 
     def __bool__(self) -> bool:
         return self._unix or bool(self._networks)
 
-    def client(self, peer: str, header_value: str) -> str:
+    def client(self, peer: str, read_header: Callable[[str], str | None]) -> str:
         """The nearest hop that is not a trusted proxy.
 
         Each proxy appends its own peer, so only the right end of the header can be believed.
         """
         host = peer
-        if self._trusts(host):
-            for hop in self._hops_from_the_right(header_value):
+        if self and self._trusts(host):
+            for hop in self._hops_from_the_right(read_header(self.header) or ""):
                 if (address := _address(hop)) is None:
                     break  # Nothing beyond an unreadable hop is vouched for.
                 host = str(address)
                 if not self._trusts(host):
                     break
+        elif not self._has_warned and _is_internal(peer) and (value := read_header(self.header)):
+            self._warn_of(peer, value)
         return host
+
+    def _warn_of(self, peer: str, header_value: str) -> None:
+        # A server that has read the header itself gives one of its hops as the peer.
+        if peer == UNIX or _address(peer) not in map(
+            _address, self._hops_from_the_right(header_value)
+        ):
+            self._has_warned = True
+            _log.warning(
+                "requests from %s carry %s, which is not believed, so all of its clients share one "
+                "key; if that is your proxy, pass trusted_proxies=[%r]",
+                *(peer, self.header.title(), peer),
+            )
 
     def _trusts(self, host: str) -> bool:
         if host == UNIX:
@@ -91,6 +118,12 @@ def address_key(host: str) -> str:
     if address in _LOCAL_NAT64:
         return str(address)  # Whatever the layout, the whole address stands for one IPv4 client.
     return str(IPv6Network((int(address), 64), strict=False))
+
+
+@lru_cache(maxsize=4096)
+def _is_internal(host: str) -> bool:
+    address = _address(host)
+    return any(address in network for network in _INTERNAL) if address else host == UNIX
 
 
 def _embedded_ipv4(address: IPv6Address) -> IPv4Address | None:

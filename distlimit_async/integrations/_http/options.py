@@ -47,8 +47,7 @@ class AcquireOptions:
         arguments = self._constants.copy()
         for name, function in self._functions.items():
             arguments[name] = await runner.call(function, request)
-        key = arguments["key"]
-        arguments["key"] = default_key() if key is None else as_key(key)
+        arguments["key"] = _as_key(arguments["key"], default_key)
         arguments["tenant"] = _as_tenant(arguments["tenant"])
         return arguments
 
@@ -58,11 +57,11 @@ def is_function(option: object) -> bool:
     return callable(option) and not isinstance(option, AnyLimiter)
 
 
-def as_key(value: object) -> str | dict[str, str]:
-    """A key as the limiter takes it: raw headers and ids become text."""
+def _as_key(value: object, default: Callable[[], str]) -> str | dict[str, str]:
+    """A key as the limiter takes it: raw headers and ids become text, and None the default."""
     if not isinstance(value, str) and isinstance(value, Mapping):
-        return {name: _text(each) for name, each in value.items()}
-    return _text(value)
+        return {name: default() if each is None else _text(each) for name, each in value.items()}
+    return default() if value is None else _text(value)
 
 
 def _as_tenant(value: object) -> str | None:
@@ -76,7 +75,7 @@ def _check_cost(cost: object) -> None:
 
 
 _CHECKS: dict[str, Callable[[Any], object]] = {
-    "key": lambda key: key is None or as_key(key),
+    "key": lambda key: _as_key(key, str),
     "cost": _check_cost,
     "priority": checked_priority,
     "tenant": _as_tenant,

@@ -6,11 +6,15 @@ from typing import Any
 
 from distlimit_async import AdaptiveCost
 from distlimit_async.integrations._http.address import UNIX, Proxies, address_key
+from distlimit_async.integrations._http.charge import Charge
+from distlimit_async.integrations._http.denial import Denial
 from distlimit_async.integrations._http.exchange import Exchange
 from distlimit_async.integrations._http.runners import Runner
 
 EXCHANGE_KEY = "distlimit.exchange"
 PERMIT_KEY = "distlimit.permit"
+
+_NO_PROXIES = Proxies((), "X-Forwarded-For")  # for a request that has passed no layer
 
 
 class Stopwatch:
@@ -32,25 +36,28 @@ class Stopwatch:
 
 
 class Request(ABC):
-    """One request at one middleware or decorator. Each framework has a subclass.
+    """One request at one layer. Each framework has a subclass.
 
     Attributes:
         native: The framework's own request, which users' functions are given.
         stopwatch: Set on admission, if the cost is adaptive. The subclass stops it.
+        charge: Set on admission, unless the request is free.
         replying: Whether the reply has begun, so that it is too late for a refusal.
     """
 
     framework: str
     runner: Runner
     routed = False  # whether the router has run before the request is charged
-    reports_quota = True  # whether an allowed request's reply carries the RateLimit headers
 
     stopwatch: Stopwatch | None = None
     replying = False
+    charge: Charge | None = None
+    shows_limits: bool | None = None  # None is as the layers outside do.
 
     def __init__(self, native: Any, exchange: Exchange) -> None:
         self.native = native
         self.exchange = exchange
+        self._outer_charges = len(exchange.charges)
 
     @abstractmethod
     def method(self) -> str: ...
@@ -67,6 +74,10 @@ class Request(ABC):
     def header(self, name: str) -> str | None:
         """All the values of the header with this lower-case name, joined by commas."""
 
+    def matched_method(self) -> str:
+        """The method as the option `methods` names it."""
+        return self.method().upper()
+
     def full_path(self) -> str:
         """The path with that prefix, which tells the endpoints of two mounted apps apart."""
         return self.path()
@@ -75,12 +86,27 @@ class Request(ABC):
         """What the router took from the path, in order, if it has run."""
         return ()
 
-    def client_address(self, proxies: Proxies | None = None) -> str:
-        """The default key. Without `proxies`, those of the layers outside are trusted."""
-        host = self.peer() or UNIX
-        if proxies := proxies or self.exchange.proxies:
-            host = proxies.client(host, self.header(proxies.header) or "")
-        return address_key(host)
+    def client_address(self) -> str:
+        if (proxies := self.exchange.proxies) is None:
+            proxies = _NO_PROXIES
+        return address_key(proxies.client(self.peer() or UNIX, self.header))
+
+    def default_key(self) -> str:
+        return self.client_address()
+
+    def deny(self, denial: Denial) -> None:
+        self.exchange.deny(denial, self.shows_limits)
+
+    async def conclude(self, reply: object, *, for_all_layers: bool = False) -> None:
+        """The reply is known. Keep or give back what this layer, and those inside, have charged.
+
+        Call this before the reply leaves, so that its client's next request finds it done.
+        """
+        exchange = self.exchange
+        if exchange.needs_reply:
+            for charge in exchange.charges[0 if for_all_layers else self._outer_charges :]:
+                if charge.is_open and charge.framework == self.framework:
+                    await charge.conclude(self.runner, reply, exchange.denial is not None)
 
     def is_preflight(self) -> bool:
         return (

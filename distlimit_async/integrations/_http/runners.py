@@ -53,5 +53,10 @@ class BlockingRunner(Runner):
             raise TypeError(f"{what} must be a plain function in blocking code, not {function!r}")
 
 
+class EitherLimiter(Runner):
+    limiter_types = (AsyncLimiter, Limiter)
+    limiter_rule = "an AsyncLimiter or a Limiter"
+
+
 ASYNC = Runner()
 BLOCKING = BlockingRunner()

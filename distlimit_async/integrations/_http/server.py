@@ -1,12 +1,13 @@
 """Admits an incoming request or turns it away, for every framework, async or blocking."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Generic, TypeVar
 
-from distlimit_async import AdaptiveCost, BackendUnavailable, Decision, Permit
+from distlimit_async import AdaptiveCost, BackendUnavailable, Decision, Permit, RateLimitExceeded
 from distlimit_async.integrations._http.address import Proxies
+from distlimit_async.integrations._http.charge import Charge
 from distlimit_async.integrations._http.denial import (
     REFUSALS,
     REFUSALS_FROM_APP,
@@ -19,13 +20,20 @@ from distlimit_async.integrations._http.headers import ShownLimit, time_to_reset
 from distlimit_async.integrations._http.hold import Hold
 from distlimit_async.integrations._http.options import (
     AcquireOptions,
+    Cost,
     Names,
     exempt_paths,
     is_function,
 )
 from distlimit_async.integrations._http.request import Request, Stopwatch
 from distlimit_async.integrations._http.runners import AnyLimiter, Runner
-from distlimit_async.units import Duration, microseconds
+from distlimit_async.integrations._http.server_options import (
+    OF_A_CALL,
+    check_function,
+    http_methods,
+    with_defaults,
+)
+from distlimit_async.units import microseconds
 
 Response = TypeVar("Response")
 
@@ -39,7 +47,7 @@ class AppRequest(Request, Generic[Response]):
 
     @abstractmethod
     async def respond(self) -> Response:
-        """Run the app. Put the exchange's headers on its reply, and stop the stopwatch."""
+        """Run the app. Stop the stopwatch, `conclude`, and put our headers on the reply."""
 
     @abstractmethod
     async def respond_with(self, reply: Any) -> Response:
@@ -50,68 +58,71 @@ class AppRequest(Request, Generic[Response]):
         """Return the response, which is to release the hold once it is sent or given up."""
 
     async def refuse(self, denial: Denial) -> Response:
-        self.exchange.deny(denial)
-        reply = denial
-        if on_denied := self.exchange.on_denied.get(self.framework):
-            reply = await self.runner.call(on_denied, self.native, denial)
-            if reply is None:
-                raise TypeError("on_denied must return a reply, or the denial itself, not None")
-        return await self.respond_with(reply)
+        self.deny(denial)
+        on_denied = self.exchange.on_denied.get(self.framework)
+        return await self.respond_with(
+            await self.own_reply(on_denied, denial) if on_denied else denial
+        )
+
+    async def own_reply(self, on_denied: OnDenied, denial: Denial) -> Any:
+        if (reply := await self.runner.call(on_denied, self.native, denial)) is None:
+            raise TypeError("on_denied must return a reply, or the denial itself, not None")
+        return reply
 
 
 class Guard:
-    """The options of one middleware or decorator, and what it does with each request.
-
-    The arguments are those of `asgi.RateLimitMiddleware`, and:
+    """The options of one layer, and what it does with each request.
 
     Args:
         runner: Says which limiters and functions the framework can use.
+        limiter, given: As for `asgi.RateLimitMiddleware`.
+        without: The options that mean nothing in this framework.
+        read_methods: Checks `methods`, and spells them as requests do.
         free_preflights: Whether CORS preflights go uncharged.
-        acquire_options: `key`, `cost` and the like, which go to `AcquireOptions`.
     """
 
     def __init__(
         self,
         runner: Runner,
         limiter: Any,
+        given: Mapping[str, Any],
         *,
-        max_wait: Duration,
-        trusted_proxies: Names,
-        proxy_header: str,
-        exempt: Names = (),
-        legacy_headers: bool = False,
-        on_denied: OnDenied | None = None,
+        without: tuple[str, ...] = (),
+        read_methods: Callable[[Names], frozenset[str]] = http_methods,
         free_preflights: bool = False,
-        **acquire_options: Any,
     ) -> None:
-        self._chooses_limiter = is_function(limiter)
+        options = with_defaults(given, without)
+        self._limiter, self._chooses_limiter = limiter, is_function(limiter)
         if self._chooses_limiter:
             runner.check_function("limiter", limiter)
         elif limiter is not None:
             runner.checked_limiter(limiter)
-        microseconds("max_wait", max_wait)  # A server may not use None for the limiter's own.
-        if on_denied is not None and not callable(on_denied):
-            raise TypeError(f"on_denied must be a function of (request, denial), not {on_denied!r}")
-        runner.check_function("on_denied", on_denied)
-        self._limiter = limiter
-        self._options = AcquireOptions(runner, max_wait=max_wait, **acquire_options)
-        self._exempt = exempt_paths(exempt)
-        self._proxies = Proxies(trusted_proxies, proxy_header) or None
-        self._legacy_headers = legacy_headers
-        self._on_denied = on_denied
+        microseconds("max_wait", options["max_wait"])  # None may not stand for the limiter's own.
+        self._arguments = AcquireOptions(
+            runner, **{name: options[name] for name in ("max_wait", *OF_A_CALL)}
+        )
+        self.charge_if, self._on_denied = options["charge_if"], options["on_denied"]
+        check_function(runner, "charge_if", self.charge_if, "reply")
+        check_function(runner, "on_denied", self._on_denied, "request", "denial")
+        self._methods = None if options["methods"] is None else read_methods(options["methods"])
+        self._exempt = exempt_paths(options["exempt"])
+        self._proxies = Proxies(options["trusted_proxies"], options["proxy_header"])
+        self._shows_limits: bool | None = given.get("headers")
+        self._legacy_headers = options["legacy_headers"]
         self._free_preflights = free_preflights
         self._endpoints = Endpoints()
 
     async def serve(self, request: AppRequest[Response]) -> Response:
         """Charge the request and run its app, or refuse it. Slots are held until it is answered."""
-        self.share_options(request)
+        if self._shows_limits is not None:  # Only a layer that wraps others sets this for them.
+            request.exchange.shows_limits = self._shows_limits
         try:
-            permit = await self.admit(request)
+            charge = await self.admit(request)
         except REFUSALS as error:
             return await request.refuse(denial_for(error))
-        if permit is not None:
-            request.keep(permit)
-        if (hold := Hold.of(permit)) is None:
+        if charge is not None:
+            request.keep(charge.permit)
+        if charge is None or (hold := charge.hold) is None:
             return await self._respond(request)
         try:
             with hold.lent():
@@ -130,50 +141,66 @@ class Guard:
                 raise
             return await request.refuse(denial_for(error))
 
-    def share_options(self, request: Request) -> None:
-        """Make this guard's options hold for the layers inside it too."""
-        if self._proxies is not None:
-            request.exchange.proxies = self._proxies
-        if self._legacy_headers:
-            request.exchange.legacy_headers = True
-        if self._on_denied is not None:
-            request.exchange.on_denied[request.framework] = self._on_denied
-
-    async def admit(self, request: Request) -> Permit | None:
-        """Charge the request and return its permit, or None if it is free.
+    async def admit(self, request: Request, *, only_look: bool = False) -> Charge | None:
+        """Charge the request, unless it is free. With `only_look`, see only whether it would fit.
 
         Raises:
             RateLimitExceeded, BackendUnavailable, CostTooLarge: It is to be turned away.
         """
-        if self._exempt and request.path() in self._exempt:
+        self._share_options(request)
+        if self._is_free(request):
             return None
-        if self._free_preflights and request.is_preflight():
-            return None
-        runner, limiter = request.runner, self._limiter
+        runner, limiter, exchange = request.runner, self._limiter, request.exchange
         if self._chooses_limiter:
             limiter = await runner.call(limiter, request.native)
-            if limiter is not None:
-                runner.checked_limiter(limiter)
         if limiter is None:
             return None
+        runner.checked_limiter(limiter)
 
-        default_key = partial(request.client_address, self._proxies)
-        arguments = await self._options.for_request(runner, request.native, default_key)
+        arguments = await self._arguments.for_request(runner, request.native, request.default_key)
         cost = arguments["cost"]
         if isinstance(cost, AdaptiveCost):
             arguments["cost"] = cost.cost(self._endpoint(request, cost, request.routed), limiter)
+        if only_look:
+            if not (decision := await _peek(runner, limiter, arguments, arguments["cost"])):
+                raise RateLimitExceeded(decision)
+            return None
         permit: Permit = await runner.call(limiter.acquire, **arguments)
+        charge = request.charge = Charge(permit, request.framework, self.charge_if)
+        exchange.charges.append(charge)
+        if self.charge_if is not None:
+            exchange.needs_reply = True
 
         # Clients would obey a shadow limiter's figures, and those of an outage are not real.
-        if request.reports_quota and not (limiter.shadow or permit.degraded):
+        if request.shows_limits and not (limiter.shadow or permit.degraded):
             try:
-                await _report(request, limiter, arguments, permit)
+                await _show(charge, runner, limiter, arguments)
             except BaseException:
                 await runner.call(permit.release)
                 raise
         if isinstance(cost, AdaptiveCost):
             request.stopwatch = Stopwatch(cost, partial(self._endpoint, request, cost, True))
-        return permit
+        return charge
+
+    def _share_options(self, request: Request) -> None:
+        """Make this guard's options hold for the layers after it too."""
+        exchange = request.exchange
+        if exchange.proxies is None or self._proxies:
+            exchange.proxies = self._proxies
+        if self._legacy_headers:
+            exchange.legacy_headers = True
+        if self._on_denied is not None:
+            exchange.on_denied[request.framework] = self._on_denied
+        if request.shows_limits is None:
+            own = self._shows_limits
+            request.shows_limits = exchange.shows_limits if own is None else own
+
+    def _is_free(self, request: Request) -> bool:
+        return (
+            (self._methods is not None and request.matched_method() not in self._methods)
+            or (bool(self._exempt) and request.path() in self._exempt)
+            or (self._free_preflights and request.is_preflight())
+        )
 
     def _endpoint(self, request: Request, cost: AdaptiveCost, routed: bool) -> str:
         if cost.endpoint:
@@ -184,31 +211,38 @@ class Guard:
         return self._endpoints.guess(request.method(), request.full_path(), cost)
 
 
-async def _report(
-    request: Request, limiter: AnyLimiter, arguments: Mapping[str, Any], permit: Decision
+async def _show(
+    charge: Charge, runner: Runner, limiter: AnyLimiter, arguments: Mapping[str, Any]
 ) -> None:
     """Show what an allowed request has left of each limit, and for how long."""
     waits = None
-    for name, status in permit.limits.items():
+    for name, status in charge.permit.limits.items():
         seconds = time_to_reset(status)
         # With nothing left, a client wants to know when there is more, which may be long before
         # the limit is fresh. Only the backend knows, and times up to 1 s are all sent as 1.
         if status.remaining == 0 and seconds > 1 and status.capacity:
             if waits is None:
-                waits = await _waits_for_more(request.runner, limiter, arguments)
+                waits = await _waits_for_more(runner, limiter, arguments)
             seconds = max(1, waits.get(name, seconds))
-        request.exchange.report(name, ShownLimit(status, seconds))
+        charge.shown[name] = ShownLimit(status, seconds)
 
 
 async def _waits_for_more(
     runner: Runner, limiter: AnyLimiter, arguments: Mapping[str, Any]
 ) -> Mapping[str, float]:
     """The seconds until each limit has room for a cost of 1. Empty in an outage."""
-    priority = {"priority": arguments["priority"]} if "priority" in arguments else {}
     try:
-        decision: Decision = await runner.call(limiter.peek, arguments["key"], **priority)
+        decision = await _peek(runner, limiter, arguments, cost=1)
     except BackendUnavailable:
         return {}  # The request has been paid for, so it goes ahead.
     if decision.degraded:
         return {}
     return {name: status.retry_after for name, status in decision.limits.items()}
+
+
+async def _peek(
+    runner: Runner, limiter: AnyLimiter, arguments: Mapping[str, Any], cost: Cost
+) -> Decision:
+    key, priority = arguments["key"], arguments["priority"]
+    decision: Decision = await runner.call(limiter.peek, key, cost=cost, priority=priority)
+    return decision
