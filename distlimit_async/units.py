@@ -45,6 +45,8 @@ def amount(what: str, value: object, least: int, most: int = MAX_AMOUNT) -> int:
 
 def microseconds(what: str, value: object) -> int:
     """Read seconds or a timedelta, from 0 up. Infinity, or anything as long, is `FOREVER`."""
+    if type(value) is int and 0 <= value < FOREVER // SECOND:
+        return value * SECOND
     seconds = value.total_seconds() if isinstance(value, timedelta) else value
     if not isinstance(seconds, int | float) or isinstance(seconds, bool):
         raise TypeError(f"{what} must be a number of seconds or a timedelta, not {value!r}")

@@ -103,7 +103,8 @@ class DjangoRequest(EnvironRequest, AppRequest[HttpResponseBase]):
         if isinstance(reply, Denial):
             body, status, headers = default_reply(reply)
             reply = HttpResponse(body, status=status, headers=headers)
-        await self.conclude(reply)
+        if self.exchange.needs_reply:
+            await self.conclude(reply)
         if ours := self.exchange.headers():
             for name, value in ours.items():
                 reply.headers[name] = value

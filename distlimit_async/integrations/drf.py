@@ -1,7 +1,6 @@
 """Rate limiting for Django REST framework, as a throttle class."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -15,6 +14,7 @@ from distlimit_async.integrations._http.denial import (
 )
 from distlimit_async.integrations._http.hold import Hold
 from distlimit_async.integrations._http.options import PerRequest
+from distlimit_async.integrations._http.request import Stopwatch
 from distlimit_async.integrations._http.runners import AnyLimiter
 from distlimit_async.integrations._http.server import Guard
 from distlimit_async.integrations._http.server_options import Options, takes_options
@@ -30,6 +30,8 @@ if TYPE_CHECKING:
     from rest_framework.throttling import BaseThrottle
 
 __all__ = ["client_address", "throttle_class"]
+
+_ENDING = "_distlimit_ending"  # an attribute of the view
 
 
 @takes_options()
@@ -63,7 +65,8 @@ class _Throttle:
 
     def allow_request(self, request: Any, view: Any) -> bool:
         layer = _ApiRequest(request, FROM_SYNC)
-        ending = _Ending.of(view, layer)
+        if (ending := getattr(view, _ENDING, None)) is None:
+            setattr(view, _ENDING, ending := _Ending(view, layer))
         # Every class is asked, even after one has refused. The rest then only add their own waits.
         only_look = layer.exchange.denial is not None and self._guard.charge_if is None
         try:
@@ -102,29 +105,22 @@ class _Ending:
     """
 
     def __init__(self, view: Any, first: _ApiRequest) -> None:
-        self._first = first
-        self._charged: list[_ApiRequest] = []
+        self._view, self._first = view, first
+        self._timed: list[Stopwatch] = []
         self._holds: list[Hold] = []
-        self._lending = ExitStack()
         self._handle_exception: Callable[..., Any] = view.handle_exception
         self._finalize_response: Callable[..., Any] = view.finalize_response
         view.handle_exception, view.finalize_response = self.handle_exception, self.finalize
 
-    @classmethod
-    def of(cls, view: Any, layer: _ApiRequest) -> "_Ending":
-        if "_distlimit_ending" not in vars(view):
-            view._distlimit_ending = cls(view, layer)
-        ending: _Ending = view._distlimit_ending
-        return ending
-
     def add(self, layer: _ApiRequest, hold: Hold | None) -> None:
-        self._charged.append(layer)
+        if layer.stopwatch:
+            self._timed.append(layer.stopwatch)
         if hold:
             self._holds.append(hold)
-            self._lending.enter_context(hold.lent())
+            hold.lend()
 
     def handle_exception(self, error: Exception) -> Any:
-        self._charged.clear()  # A request that failed says nothing of how long one takes.
+        self._timed.clear()  # A request that failed says nothing of how long one takes.
         try:
             return self._answer(error)
         except BaseException:
@@ -133,11 +129,15 @@ class _Ending:
 
     def finalize(self, *args: Any, **kwargs: Any) -> HttpResponseBase:
         try:
-            self._lending.close()
+            for hold in self._holds:
+                hold.stop_lending()
             return run_blocking(self._finish(self._finalize_response(*args, **kwargs)))
         except BaseException:
             self._release()
             raise
+        finally:  # The view waits for the garbage collector, which is spared all of ours.
+            for name in _ENDING, "handle_exception", "finalize_response":
+                vars(self._view).pop(name, None)
 
     def _answer(self, error: Exception) -> Any:
         layer, exchange = self._first, self._first.exchange
@@ -167,17 +167,16 @@ class _Ending:
             self._first.exchange.denial = replace(ours, retry_after=wait)
 
     async def _finish(self, response: HttpResponseBase) -> HttpResponseBase:
-        for layer in self._charged:
-            if layer.stopwatch is not None:
-                layer.stopwatch.stop(response.status_code)
+        for stopwatch in self._timed:
+            stopwatch.stop(response.status_code)
         await self._first.respond_with(response)
         for hold in self._holds:
             await self._first.release_when_sent(response, hold)
         return response
 
     def _release(self) -> None:
-        self._lending.close()
         for hold in self._holds:
+            hold.stop_lending()
             hold.release_blocking(FROM_SYNC)
 
 

@@ -14,6 +14,7 @@ from scripts.web.overhead import BARE, RATE, race
 from tests.web.live import gunicorn
 
 OURS, PEER = "`throttle_class`", "`UserRateThrottle`, no headers"
+HEADLESS = "`throttle_class`, no headers"
 LIMIT, CONNECTIONS, REQUESTS_EACH = 100, 16, 50
 
 urlpatterns = []
@@ -50,11 +51,11 @@ def site():
         def authenticate(self, request):
             return SimpleNamespace(pk=request.META["HTTP_USER"], is_authenticated=True), None
 
-    ours = throttle_class(Limiter(rate, RedisBackend(url), name="api"))
+    ours = throttle_class(Limiter(rate, RedisBackend(url), name=kind), headers=kind == OURS)
 
     class Hello(APIView):
         authentication_classes = (ByHeader,)
-        throttle_classes = {OURS: [ours], PEER: [UserRateThrottle]}.get(kind, ())
+        throttle_classes = {BARE: [], PEER: [UserRateThrottle]}.get(kind, (ours,))
 
         def get(self, request):
             return Response({"hello": "world"})
@@ -81,11 +82,14 @@ def measure(redis_url: str, pictures: Path | None) -> list[str]:
         )
 
     with ExitStack() as servers:
-        urls = {kind: servers.enter_context(serve(kind, 1, RATE)) for kind in (BARE, OURS, PEER)}
+        urls = {
+            kind: servers.enter_context(serve(kind, 1, RATE))
+            for kind in (BARE, OURS, HEADLESS, PEER)
+        }
         rates = asyncio.run(race(urls, connections=1))
     added = {kind: 1 / rate - 1 / rates[BARE] for kind, rate in rates.items()}
     rows = [[BARE, f"{rates[BARE]:,.0f}", "", "", ""]]
-    for kind in OURS, PEER:
+    for kind in OURS, HEADLESS, PEER:
         with serve(kind, 4, f"{LIMIT}/hour") as url:
             count = asyncio.run(admitted(url))
         times = f"{added[kind] * 1e6:,.0f}", f"{added[kind] / added[PEER]:.0%}"

@@ -27,7 +27,7 @@ STACK = ["FastAPI", "uvicorn", "uvloop", "h11", "httptools"]
 RATE = "1000000/hour"
 USERS = 1_000
 CONNECTIONS = (64, 1)
-ROUNDS, SECONDS = 7, 0.3
+ROUNDS, SECONDS = 21, 0.3
 
 BARE, OURS = "no limiter", "`RateLimitMiddleware`"
 DEPENDENCY = "`RateLimit` dependency"

@@ -1,7 +1,7 @@
 """One transaction's work, with no I/O: which rows its requests need, and what they make of them."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 from distlimit_async._core.changes import Block, Changes, Read, Reset, SettleTicket, Unblock
@@ -112,6 +112,11 @@ class Batch:
         for request in requests:
             self._row_keys |= request.rows()
         self.ids = set(self._row_keys)
+
+    @property
+    def own_ids(self) -> Iterable[str]:
+        """Those of its rows that are not pages."""
+        return self._row_keys
 
     def run(self, known: Texts, now: int) -> bool:
         """Run every request. Return False if that needs pages, which are then among `ids`."""

@@ -1,7 +1,6 @@
 """Keeps a request's slots until its response is over, which may be long after its handler."""
 
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
-from contextlib import contextmanager
 from typing import Generic, TypeVar
 from weakref import finalize
 
@@ -18,7 +17,9 @@ class Hold:
     """A permit with slots. A response can end in several ways, and the first one releases it."""
 
     def __init__(self, permit: Permit) -> None:
+        assert permit._slots is not None
         self._permit: Permit | None = permit
+        self._holding = permit._slots.holding
         # A server may drop a response without closing it, as Werkzeug's does after a hang-up.
         self._if_dropped = None
         if isinstance(permit, BlockingPermit):
@@ -30,17 +31,13 @@ class Hold:
         """None if there is nothing to release, so that such a response is left as it is."""
         return cls(permit) if permit is not None and holds_slots(permit) else None
 
-    @contextmanager
-    def lent(self) -> Iterator[None]:
-        """Meanwhile a `throttle` in this task or thread uses these slots, as inside another."""
-        assert self._permit is not None and self._permit._slots is not None
-        holding = self._permit._slots.holding
-        holding.form = Form.BODY
-        holding.move_here()
-        try:
-            yield
-        finally:
-            holding.form = Form.PERMIT
+    def lend(self) -> None:
+        """From now a `throttle` in this task or thread uses these slots, as inside another."""
+        self._holding.form = Form.BODY
+        self._holding.move_here()
+
+    def stop_lending(self) -> None:
+        self._holding.form = Form.PERMIT
 
     async def release(self, runner: Runner) -> None:
         if (permit := self._take()) is not None:

@@ -125,8 +125,11 @@ class Guard:
         if charge is None or (hold := charge.hold) is None:
             return await self._respond(request)
         try:
-            with hold.lent():
+            try:
+                hold.lend()
                 response = await self._respond(request)
+            finally:
+                hold.stop_lending()
             return await request.release_when_sent(response, hold)
         except BaseException:
             await hold.release(request.runner)

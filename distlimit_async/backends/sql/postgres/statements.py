@@ -17,6 +17,7 @@ from distlimit_async.backends.sql.schema import VERSION_ROW, owner_of
 _LOCKS = 4096
 _MOST_WOKEN = 400  # claims in one notification, whose text must be under 8,000 bytes
 _NOW = "(extract(epoch FROM clock_timestamp()) * 1000000)::bigint"
+_LOG = '^([{]"state":)?[[]([0-9]{1,16},){9}[[]([0-9]{1,16},){2}'  # how a sound log's value begins
 _COMMENT = "The counts of distlimit_async"  # It also shows that the grants are deliberate.
 
 _to_json = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, check_circular=False).encode
@@ -113,19 +114,21 @@ class Statements:
         # A log comes with the pages at both its ends, which are all that most calls need. Its
         # 7th and 8th numbers are its first and last entry, and its 11th is the end of its array.
         rows = f"""
-            SELECT json_object_agg(stored.id, stored.value) FROM {table} AS stored
-            WHERE stored.id = ANY($1::text[] || ARRAY(
-                SELECT log.id || '|' || page FROM (
-                    SELECT id, split_part(value, ',', 11)::bigint AS tail,
-                        split_part(value, ',', 8)::bigint - split_part(value, ',', 7)::bigint AS n
-                    FROM {table} WHERE id = ANY($1::text[])
-                    AND value ~ '^([{{]"state":)?[[]([0-9]{{1,16}},){{9}}[[]([0-9]{{1,16}},){{2}}'
-                    OFFSET 0
-                ) AS log,
-                LATERAL (SELECT (tail - 3 * n) / {PAGE} AS first, (tail - 1) / {PAGE} AS last) AS p,
-                unnest(ARRAY[first, first + 1, first + 2, last - 3, last - 2, last - 1]) AS page
-                WHERE page >= first AND page < last
-            ))"""
+            WITH found AS MATERIALIZED (SELECT id, value FROM {table} WHERE id = ANY($1::text[]))
+            SELECT json_object_agg(id, value) FROM (
+                TABLE found UNION ALL SELECT id, value FROM {table} WHERE id = ANY(ARRAY(
+                    SELECT log.id || '|' || page FROM (
+                        SELECT id, split_part(value, ',', 7)::bigint AS oldest,
+                            split_part(value, ',', 8)::bigint AS newest,
+                            split_part(value, ',', 11)::bigint AS tail
+                        FROM found WHERE value ~ '{_LOG}' OFFSET 0
+                    ) AS log, LATERAL (
+                        VALUES ((tail - 3 * (newest - oldest)) / {PAGE}, (tail - 1) / {PAGE})
+                    ) AS pages (first, last),
+                    unnest(ARRAY[first, first + 1, first + 2, last - 3, last - 2, last - 1]) AS page
+                    WHERE page >= first AND page < last
+                ))
+            ) AS all_found"""
         self._load = f"SELECT {_NOW}, ({rows}), current_setting('transaction_read_only')"
         self._write = f"""
             WITH verdict AS MATERIALIZED (

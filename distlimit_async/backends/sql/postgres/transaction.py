@@ -3,7 +3,7 @@
 1. The rules run on the rows as this process last saw them. One round trip then takes the keys'
    locks, writes only if the rows and the time are as the rules took them to be, and commits.
 2. If they are not, that round trip brings the rows, and the batch tries again. So no lock is held
-   while a reply travels, or while Python runs.
+   while a reply travels, or while Python runs. While its guesses are wrong, it loads first.
 3. A batch that writes nothing, such as a denial, needs no lock: it is one load.
 4. Where processes race for a key, one that is far away could lose for ever. So after two tries a
    batch holds its locks from the load to the commit, which it does off the event loop.
@@ -90,6 +90,7 @@ class Transactor:
         self._commit: tuple[Trip, Batch, int | None] | None = None
         # After each race that it loses, it holds the locks for twice as many batches.
         self._to_lock = self._last_locked = 0
+        self._guesses_well = True  # The last rows that it loaded were as the process knew them.
 
     def transact(self, batch: Batch) -> Steps[None]:
         """If the connection has gone stale and nothing can have been done, try a new one."""
@@ -169,7 +170,7 @@ class Transactor:
     def _decide_without_locks(self, batch: Batch) -> Steps[bool]:
         """Return False if it has lost the race."""
         session = self._connected().session
-        is_guess = monotonic() < session.answered_at + _LONGEST_IDLE
+        is_guess = self._guesses_well and monotonic() < session.answered_at + _LONGEST_IDLE
         view = View(self._process.known, session.now(), self._own_time()) if is_guess else None
         tries = loads = 0
         while not batch.is_committed:
@@ -194,7 +195,7 @@ class Transactor:
         first = [] if session.is_direct else [self._process.connector.settings.brief]
         own_time = self._own_time()
         *_, found, _ = yield from self._send(*first, sql.load(batch))
-        return self._loaded(batch.ids, found, own_time)
+        return self._loaded(batch, batch.ids, found, own_time)
 
     def _write_if_unchanged(self, batch: Batch, earliest: int) -> Steps[View | None]:
         session, sql, *_ = self._connected()
@@ -210,7 +211,7 @@ class Transactor:
         settings = self._process.connector.settings.patient
         trip = session.begin([BEGIN, settings, sql.lock(batch), sql.load(batch)])
         *_, found, _ = yield from session.carry_on(trip, self._timeout + session.shortest_trip)
-        first = view = self._loaded(batch.ids, found, self._own_time())
+        first = view = self._loaded(batch, batch.ids, found, self._own_time())
         while not batch.run(view.rows, first.now):
             view = yield from self._load(batch)
         statements = [sql.write(batch)] if batch.rows else []
@@ -244,7 +245,7 @@ class Transactor:
         if verdict is not None:
             if results[verdict].get_value(0, 2) != b"t":
                 batch.is_in_doubt, self._commit = False, None
-                return self._loaded(batch.read, results[verdict], own_time)
+                return self._loaded(batch, batch.read, results[verdict], own_time)
             session.set_clock(int(results[verdict].get_value(0, 0) or 0))
         batch.is_committed, self._commit = True, None
         if self._process.known.is_full:
@@ -256,11 +257,14 @@ class Transactor:
         session = self._connected().session
         return session.carry_on(session.begin(statements), self._timeout)
 
-    def _loaded(self, ids: Iterable[str], result: PGresult, own_time: int | None) -> View:
+    def _loaded(
+        self, batch: Batch, ids: Iterable[str], result: PGresult, own_time: int | None
+    ) -> View:
         if result.get_value(0, 2) == b"on":
             raise ReadOnlySqlTransaction("the server is read-only")
         self._connected().session.set_clock(server_time := int(result.get_value(0, 0) or 0))
         rows, known = texts_of(ids, result.get_value(0, 1)), self._process.known
+        self._guesses_well = all(known.get(row_id) == rows[row_id] for row_id in batch.own_ids)
         if known.is_full:
             known.clear()
         known.update(rows)
