@@ -20,6 +20,8 @@ AS_USER = {"user": "nobody"} if getattr(os, "geteuid", lambda: 1)() == 0 else {}
 def find(program):
     """Debian keeps these programs off PATH, but for a `psql` that is a slow wrapper."""
     folders = [*map(str, sorted(Path("/usr/lib/postgresql").glob("*/bin"))[::-1]), "/usr/sbin"]
+    if chosen := os.environ.get("DISTLIMIT_TEST_POSTGRES"):
+        folders.insert(0, chosen)
     if found := shutil.which(program, path=os.pathsep.join([*folders, *os.get_exec_path()])):
         return found
     package = "pgbouncer" if program == "pgbouncer" else "postgresql"

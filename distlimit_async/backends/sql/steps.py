@@ -1,7 +1,7 @@
 """Runs one piece of work either on an event loop or on a thread that may block.
 
-The work is a generator. It yields a `Wait` for a socket, and is sent whether that became ready. Or
-it yields `OFF_THE_LOOP`, after which it may block.
+The work is a generator. It yields a `Wait` for a socket, and is sent whether that became ready; or
+a `Pause`; or `OFF_THE_LOOP`, after which it may block.
 """
 
 import asyncio
@@ -10,7 +10,7 @@ from collections.abc import Callable, Generator
 from functools import partial
 from typing import NamedTuple, TypeVar
 
-from distlimit_async._core.threads import wait_for_socket
+from distlimit_async._core.threads import Sleeper, wait_for_socket
 from distlimit_async.backends.background import forked_away, in_thread
 
 T = TypeVar("T")
@@ -23,24 +23,32 @@ class Wait(NamedTuple):
     seconds: float
     to_write: bool = False
 
-    def block(self, seconds: float) -> bool:
+    def block(self) -> bool:
         pid = os.getpid()
-        is_ready = wait_for_socket(self.descriptor, seconds, to_write=self.to_write)
+        is_ready = wait_for_socket(self.descriptor, self.seconds, to_write=self.to_write)
         if os.getpid() != pid:  # A greenlet, unlike a thread, lives on in a forked child.
             raise forked_away()
         return is_ready
 
 
-Steps = Generator[Wait | None, bool, T]
+class Pause(NamedTuple):
+    seconds: float
+
+    def block(self) -> bool:
+        Sleeper().sleep(self.seconds)
+        return False
+
+
+Steps = Generator[Wait | Pause | None, bool, T]
 Done = Callable[[BaseException | None], None]
 
 
-def run_here(steps: Steps[T], wait: Wait | None = None) -> T:
+def run_here(steps: Steps[T], wait: Wait | Pause | None = None) -> T:
     """Block until the work is done. `wait` is the one that it has last yielded, if any."""
     try:
         while True:
             # It has not been started, or has no use for an answer, unless it waits.
-            wait = steps.send(wait.block(wait.seconds)) if wait else next(steps)
+            wait = steps.send(wait.block()) if wait else next(steps)
     except StopIteration as finished:
         result: T = finished.value
         return result
@@ -66,6 +74,9 @@ class OnLoop:
             if not isinstance(error, Exception):
                 raise
             return
+        if isinstance(wait, Pause):
+            self._loop.call_later(wait.seconds, self.run, steps, False)
+            return
         if wait is OFF_THE_LOOP or wait.to_write:
             return self._leave(steps, wait)
         try:
@@ -77,7 +88,8 @@ class OnLoop:
     def _resume(self, steps: Steps[None], wait: Wait, is_ready: bool) -> None:
         self._timer.cancel()
         self._loop.remove_reader(wait.descriptor)
-        self.run(steps, is_ready or wait.block(0))  # A stalled loop may run the timer first.
+        # A loop that was stalled may run the timer first.
+        self.run(steps, is_ready or wait_for_socket(wait.descriptor, 0))
 
     def _leave(self, steps: Steps[None], wait: Wait | None) -> None:
         rest = in_thread(partial(run_here, steps, wait))

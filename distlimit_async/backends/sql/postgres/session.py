@@ -180,6 +180,6 @@ class Session:
             if state == PollingStatus.FAILED or connection.status == ConnStatus.BAD:
                 raise psycopg.OperationalError(connection.error_message.decode(errors="replace"))
             to_write = state == PollingStatus.WRITING
-            if not Wait(connection.socket, patience, to_write).block(patience):
+            if not Wait(connection.socket, patience, to_write).block():
                 raise Silence(patience, connection.error_message.decode(errors="replace"))
             state = connection.connect_poll()

@@ -1,16 +1,17 @@
 """Runs batches on a SQLite file.
 
 A transaction runs on the caller's thread from start to end, even on an event loop. That takes less
-time than to hand it over, and a loop that is stalled can never be holding the file's lock. Only
-what waits leaves the loop: a busy lock, and what syncs the disk (opening the file, checkpoints).
+time than to hand it over, and a loop that is stalled can never be holding the file's lock. A busy
+lock is tried again from a timer. What syncs the disk (opening, checkpoints) runs on a thread.
 """
 
 import atexit
 import os
 import sqlite3
 from _thread import RLock
-from collections.abc import Callable
+from collections.abc import Iterator
 from contextlib import closing, suppress
+from enum import Enum, auto
 from functools import cache
 from itertools import chain
 from weakref import finalize
@@ -18,13 +19,13 @@ from weakref import finalize
 from distlimit_async._core.clock import Clock, monotonic
 from distlimit_async._core.forks import restart_after_fork
 from distlimit_async._core.interrupts import raise_if_interrupt
-from distlimit_async._core.threads import Sleeper, native_lock
+from distlimit_async._core.threads import native_lock
 from distlimit_async._core.weak_set import WeakSet
 from distlimit_async.backends.sql import schema
 from distlimit_async.backends.sql.batch import Batch
 from distlimit_async.backends.sql.database import Database, KnownRows, Sweeper
 from distlimit_async.backends.sql.sqlite.files import OpenFile, remove_stray_log
-from distlimit_async.backends.sql.steps import OFF_THE_LOOP, Steps
+from distlimit_async.backends.sql.steps import OFF_THE_LOOP, Pause, Steps
 from distlimit_async.errors import BackendMisconfigured, BackendUnavailable, LimiterError
 
 OLDEST = (3, 24)  # the first with ON CONFLICT
@@ -62,6 +63,12 @@ _REMEDIES = {
 }
 
 
+class Outcome(Enum):
+    COMMITTED = auto()
+    BUSY = auto()  # Another connection has the file's lock.
+    WOULD_BLOCK = auto()  # It has to wait for another thread, or to sync the disk.
+
+
 class SQLite(Database):
     is_in_process = True
 
@@ -80,17 +87,20 @@ class SQLite(Database):
         restart_after_fork(self)
 
     def run(self, batch: Batch) -> None:
-        self._wait_for_the_file(batch, self._try)
+        if self._try(batch) is Outcome.BUSY:
+            for pause in self._pauses():
+                pause.block()
+                if self._try(batch) is Outcome.COMMITTED:
+                    return
 
     def steps(self, batch: Batch) -> Steps[None]:
-        if self._lock.acquire(blocking=False):
-            try:
-                self._try(batch, may_block=False)
-            finally:
-                self._lock.release()
-        if not batch.is_committed:
-            yield OFF_THE_LOOP
-            self._wait_for_the_file(batch, self._try_in_turn)
+        pauses, attempt = self._pauses(), self._try_on_loop
+        while (outcome := attempt(batch)) is not Outcome.COMMITTED:
+            if outcome is Outcome.BUSY:
+                yield next(pauses)
+            else:
+                attempt = self._try_in_turn
+                yield OFF_THE_LOOP
 
     def close(self, *, blocking: bool) -> None:
         with self._lock:
@@ -98,47 +108,52 @@ class SQLite(Database):
             if not (self._connection and self._connection.in_transaction):
                 self._disconnect()
 
-    def _wait_for_the_file(self, batch: Batch, attempt: Callable[[Batch], None]) -> None:
-        """Only the pauses count towards the timeout, as a stalled process is no busy file."""
+    def _pauses(self) -> Iterator[Pause]:
+        """Those between tries for the file's lock, until the timeout."""
         waited = 0.0
-        while True:
-            attempt(batch)
-            if batch.is_committed:
-                return
-            if waited >= self.longest_silence:
-                raise self._stayed_locked()
+        while waited < self.longest_silence:
             pause, began = min(max(waited / 20, _SHORTEST_PAUSE), _LONGEST_PAUSE), monotonic()
-            Sleeper().sleep(pause)
+            yield Pause(pause)
+            # Time for which this process was stalled is not the lock's fault.
             waited += min(monotonic() - began, max(self.longest_silence / 8, pause))
+        raise self._stayed_locked()
 
-    def _try_in_turn(self, batch: Batch) -> None:
+    def _try_on_loop(self, batch: Batch) -> Outcome:
+        if not self._lock.acquire(blocking=False):
+            return Outcome.WOULD_BLOCK
+        try:
+            return self._try(batch, may_block=False)
+        finally:
+            self._lock.release()
+
+    def _try_in_turn(self, batch: Batch) -> Outcome:
         """Wait for the connection for as long as other threads are getting on with it."""
         turns = self._turns
         while not self._lock.acquire(timeout=self.longest_silence):
             if turns == (turns := self._turns):
                 raise self._stayed_locked()
         try:
-            self._try(batch)
+            return self._try(batch)
         finally:
             self._lock.release()
 
-    def _try(self, batch: Batch, may_block: bool = True) -> None:
-        """Commit the batch, unless the file is locked or that needs more than a transaction."""
+    def _try(self, batch: Batch, may_block: bool = True) -> Outcome:
         with self._lock:
             self._turns += 1
             if self._connection and self._connection.in_transaction:
-                return  # A signal handler is calling, from within this thread's own transaction.
+                return Outcome.BUSY  # A signal handler is calling from within a transaction.
             try:
                 is_due = self._since_checkpoint >= _CHECKPOINT_ROWS
                 if is_due or not (self._file and self._file.has_its_name()):
                     if not may_block:
-                        return
+                        return Outcome.WOULD_BLOCK
                     self._maintain()
                 self._transact(batch)
             except (sqlite3.Error, OSError) as error:
                 raise_if_interrupt(error)
                 if _code_of(error) != sqlite3.SQLITE_BUSY:
                     raise self._translated(error) from error
+            return Outcome.COMMITTED if batch.is_committed else Outcome.BUSY
 
     def _transact(self, batch: Batch) -> None:
         connection = self._connection
