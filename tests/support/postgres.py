@@ -142,6 +142,7 @@ class Postgres(_Daemon):
     def _command(self):
         settings = [f"listen_addresses={HOST}", f"port={self.port}", f"fsync={self._fsync}"]
         settings.append(f"unix_socket_directories={self.directory}")
+        settings.append("password_encryption=scram-sha-256")  # the default from version 14 on
         if self._tls:
             settings += ["ssl=on", "ssl_cert_file=../server.pem", "ssl_key_file=../server.pem"]
         return [find("postgres"), "-D", "data", *(f"--{each}" for each in settings)]

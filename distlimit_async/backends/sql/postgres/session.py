@@ -113,9 +113,9 @@ class Session:
         connection, sends = self.connection, list[Send]()
         for text, parameters in statements:
             if name := self._names.get(text):
-                sends.append((connection.send_query_prepared, name, parameters))
+                sends.append((connection.send_query_prepared, name, [*parameters]))
             else:
-                sends.append((connection.send_query_params, text.encode(), parameters))
+                sends.append((connection.send_query_params, text.encode(), [*parameters]))
         sends.append((connection.pipeline_sync,))
         return Trip(sends)
 
