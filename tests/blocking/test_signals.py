@@ -178,6 +178,34 @@ def test_thousands_of_signals_leave_no_slot_held(where):
     assert run(program + ending, *where) == ["0"]
 
 
+def test_an_interrupt_is_not_lost_when_undoing_the_call_needs_more_of_a_log(tmp_path):
+    program = """
+        from distlimit_async._core.rules.admit import Rules
+        from distlimit_async.backends.background import background
+
+        def handler(frame, event, _):
+            if frame.f_code is Rules.take.__code__:
+                if "answer" in frame.f_locals and next(lines) == 4:  # as it saves the count
+                    raise TimeoutError
+                return handler
+
+        limiter = Limiter({"slots": Concurrency(1000, lease=600)}, backend, name="test")
+        held, interrupted = [], 0
+        for _ in range(40):
+            held.append(limiter.acquire())
+            with backend_from_url(sys.argv[1]) as knows_no_page:
+                lines = iter(range(100))
+                sys.settrace(handler)
+                try:
+                    Limiter(limiter.limits, knows_no_page, name="test").acquire()
+                except TimeoutError:
+                    interrupted += 1
+                background.finish(30)
+        print(interrupted, limiter.usage()["slots"].used)
+    """
+    assert run(program, f"sqlite:///{tmp_path}/limits.db") == ["40", "40"]
+
+
 @has_timers
 def test_thousands_of_signals_leave_the_queue_whole(where):
     limits, call = '{"pace": TokenBucket(2000, 1, burst=1)}', "if limiter.acquire() is not None:"

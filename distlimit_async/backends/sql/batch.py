@@ -188,6 +188,7 @@ class Batch:
         try:
             return request.run(self.now)
         except PageNeeded as need:
+            raise_if_interrupt(need)  # The rules may have been undoing an interrupted call.
             return need  # The later requests still run, so that one more load serves them all.
         except Exception as error:
             raise_if_interrupt(error)
