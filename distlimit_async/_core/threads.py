@@ -8,6 +8,7 @@
 
 import _thread
 import importlib
+import os
 import selectors
 import socket
 import sys
@@ -16,11 +17,13 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
+from distlimit_async._core.clock import monotonic
 from distlimit_async._core.interrupts import raise_if_interrupt
 from distlimit_async.units import DAY, SECOND
 
 T = TypeVar("T")
 
+_LOOK_FOR_A_FORK = 0.5  # seconds
 _LONGEST_SLEEP = DAY / SECOND  # Each system has its own longest timeout.
 
 
@@ -99,11 +102,18 @@ def native_selector() -> selectors.BaseSelector:
 
 
 def wait_for_socket(descriptor: int, seconds: float, *, to_write: bool = False) -> bool:
-    """Return True when the socket is ready, or False when the time has passed."""
+    """Return True when the socket is ready, or False when the time has passed.
+
+    A greenlet also gets False soon after a fork, as the parent may read what it was waiting for.
+    """
     if gevent_hub() is not None:
         gevent_select = importlib.import_module("gevent.select").select
-        to_read = [descriptor] * (not to_write)
-        return any(gevent_select(to_read, [descriptor] * to_write, [], seconds))
+        sockets = [descriptor] * (not to_write), [descriptor] * to_write
+        pid, deadline = os.getpid(), monotonic() + seconds
+        while not any(gevent_select(*sockets, [], min(seconds, _LOOK_FOR_A_FORK))):
+            if (seconds := deadline - monotonic()) <= 0 or os.getpid() != pid:
+                return False
+        return True
     with native_selector() as selector:
         selector.register(descriptor, selectors.EVENT_WRITE if to_write else selectors.EVENT_READ)
         return bool(selector.select(seconds))

@@ -150,6 +150,7 @@ def test_a_child_leaves_the_reply_that_a_greenlet_awaits_to_its_parent(server, r
         calls = [gevent.spawn(call) for _ in range(2)]
         gevent.sleep(0)
         if not (child := os.fork()):
+            monkey.get_original("time", "sleep")(0.3)  # The parent has read the reply by then.
             print(*[each.get() for each in calls], limiter.peek("other").remaining, flush=True)
             os._exit(0)
         os.waitpid(child, 0)
