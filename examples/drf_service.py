@@ -68,10 +68,16 @@ def plan_of(request):
     return pro if request.user.groups.filter(name="pro").exists() else free
 
 
+def login_key(request):
+    """The name is tidied as the login tidies it, or each added space would bring new guesses."""
+    name = request.data.get("username") if isinstance(request.data, dict) else None
+    return f"{client_address(request)} {str(name).strip()}"
+
+
 PlanThrottle = throttle_class(plan_of)
 LoginThrottle = throttle_class(
     logins,
-    key=lambda request: f"{client_address(request)} {request.data.get('username')}",
+    key=login_key,
     methods=["POST"],
     charge_if=lambda reply: reply.status_code != 200,
 )
@@ -136,7 +142,7 @@ def main():
 
     ann, bob = (log_in(name, "right").json()["token"] for name in ("ann", "bob"))
     assert all(log_in("ann", "right").status_code == 200 for _ in range(5))
-    guesses = [log_in("ann", "wrong").status_code for _ in range(4)]
+    guesses = [log_in("ann" + " " * spaces, "wrong").status_code for spaces in range(4)]
     print("Wrong passwords:", *guesses)
     assert guesses == [400, 400, 400, 429]
 

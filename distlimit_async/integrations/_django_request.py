@@ -6,9 +6,18 @@ from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import Future
 from functools import partial
 from typing import Any, cast
+from weakref import WeakKeyDictionary
 
-from asgiref.sync import async_to_sync, iscoroutinefunction, sync_to_async
+from asgiref.sync import (
+    SyncToAsync,
+    ThreadSensitiveContext,
+    async_to_sync,
+    iscoroutinefunction,
+    sync_to_async,
+)
+from django.core.signals import request_finished
 from django.db import connections
+from django.dispatch import receiver
 from django.http import HttpRequest, HttpResponse, HttpResponseBase, StreamingHttpResponse
 from django.http.response import ResponseHeaders
 
@@ -22,6 +31,9 @@ from distlimit_async.integrations._wsgi_request import EnvironRequest
 
 VIEW_RAISED = "distlimit.view_raised"
 _QUOTA_HEADERS = "ratelimit", "x-ratelimit-"
+
+# Under ASGI each request has a context of its own, which is all that the signal can know it by.
+_unsent: WeakKeyDictionary[ThreadSensitiveContext, list[Hold]] = WeakKeyDictionary()
 
 
 class _FromAsync(EitherLimiter):
@@ -118,6 +130,8 @@ class DjangoRequest(EnvironRequest, AppRequest[HttpResponseBase]):
         # A middleware outside may replace the response, but any response closes its request.
         self._own.close = partial(_close_and_release, self._own.close, hold)
         cast(Any, response)._resource_closers.append(_Release(hold))
+        if context := SyncToAsync.thread_sensitive_context.get(None):
+            _unsent.setdefault(context, []).append(hold)
         # Under ASGI, Django does not close a response whose stream fails.
         if isinstance(response, StreamingHttpResponse) and hasattr(self._own, "scope"):
             body: Any = response.streaming_content
@@ -127,6 +141,17 @@ class DjangoRequest(EnvironRequest, AppRequest[HttpResponseBase]):
                 else HeldBody(body, hold, FROM_SYNC)
             )
         return response
+
+
+@receiver(request_finished)
+def _release_unsent(**_: object) -> None:
+    """Under ASGI, Django closes neither the request nor the response after a hang-up.
+
+    It does send this signal, on the request's own thread and so after a view that runs on there.
+    """
+    if context := SyncToAsync.thread_sensitive_context.get(None):
+        for hold in _unsent.pop(context, ()):
+            hold.release_blocking(FROM_SYNC)
 
 
 def _close_and_release(close: Callable[[], None], hold: Hold) -> None:

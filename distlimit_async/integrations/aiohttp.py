@@ -211,6 +211,9 @@ class _Handled(_Incoming, AppRequest[web.StreamResponse]):
         task.add_done_callback(hold.start_release)
         return response
 
+    def status_of(self, reply: object) -> int | None:
+        return getattr(reply, "status", None)
+
     async def _finish(self, response: object) -> None:
         if isinstance(response, web.StreamResponse):
             await self.conclude(response)

@@ -68,7 +68,7 @@ class _Throttle:
         if (ending := getattr(view, _ENDING, None)) is None:
             setattr(view, _ENDING, ending := _Ending(view, layer))
         # Every class is asked, even after one has refused. The rest then only add their own waits.
-        only_look = layer.exchange.denial is not None and self._guard.charge_if is None
+        only_look = layer.exchange.is_being_refused and self._guard.charge_if is None
         try:
             charge = run_blocking(self._guard.admit(layer, only_look=only_look))
         except REFUSALS as error:
@@ -151,12 +151,12 @@ class _Ending:
                 self._note_wait(getattr(error, "wait", None))
         else:
             return self._handle_exception(error)
-        if (on_denied := exchange.on_denied.get(layer.framework)) and exchange.denial:
-            reply = run_blocking(layer.own_reply(on_denied, exchange.denial))
-            if not isinstance(reply, Denial):
-                roll_back()
-                return reply
-        return self._handle_exception(error)
+        reply = exchange.denial
+        if reply and (on_denied := exchange.on_denied.get(layer.framework)):
+            reply = run_blocking(layer.own_reply(on_denied, reply))
+        response = self._handle_exception(error) if isinstance(reply, Denial) else reply
+        roll_back()  # Of exception handlers, only the framework's own is sure to.
+        return response
 
     def _note_wait(self, wait: int | None) -> None:
         """A throttle class that is not ours may have refused too, or alone."""

@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 from django.core.management import call_command
 from django.db import connections
@@ -62,3 +64,10 @@ async def client(request, provider, clock):
     client = CLIENTS[request.param](provider.url, clock)
     async with client.stack:
         yield client
+
+
+@pytest.fixture
+def no_collector():
+    gc.disable()
+    yield
+    gc.enable()

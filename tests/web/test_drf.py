@@ -1,12 +1,14 @@
 """What is particular to Django REST framework. The shared suites run on it too."""
 
 import asyncio
+from threading import Event
 
 import pytest
 
 import tests.web.sites  # noqa: F401  # This configures Django, which the imports below need.
 
 # isort: split
+import django
 from django.contrib.auth.models import Group, User
 from django.core.cache import cache
 from django.core.handlers.asgi import ASGIHandler
@@ -22,7 +24,7 @@ from rest_framework.response import Response
 from rest_framework.throttling import AnonRateThrottle, BaseThrottle
 from rest_framework.views import APIView
 
-from distlimit_async import Limiter, MemoryBackend
+from distlimit_async import AsyncLimiter, Limiter, MemoryBackend
 from distlimit_async.integrations.django import rate_limit, rate_limit_middleware
 from distlimit_async.integrations.drf import throttle_class
 from tests.web import calls
@@ -34,6 +36,7 @@ SESSIONS = [
     "django.contrib.sessions.middleware.SessionMiddleware",
     "django.contrib.auth.middleware.AuthenticationMiddleware",
 ]
+OWN_HANDLER = {"EXCEPTION_HANDLER": f"{__name__}.own_handler"}
 site_quota = Limiter("99/day")
 site_limit = rate_limit_middleware(site_quota)
 
@@ -152,15 +155,16 @@ def own_handler(error, context):
 )
 def test_refusals_go_through_the_exception_handler(limited, cost, status, code):
     (limiter := limited("1/hour")).charge(ADDRESS, cost=1)
-    settings = override_settings(REST_FRAMEWORK={"EXCEPTION_HANDLER": f"{__name__}.own_handler"})
+    settings = override_settings(REST_FRAMEWORK=OWN_HANDLER)
     with settings, django_site(page(throttle_class(limiter, cost=cost))):
         reply = Client().get("/")
     assert (reply.status_code, reply.json()) == (status, {"error": code})
     assert reply.get("retry-after") == ("3600" if status == 429 else None)
 
 
+@pytest.mark.parametrize("settings", [{}, OWN_HANDLER])
 @pytest.mark.parametrize("options", [{}, {"on_denied": lambda *_: Response("later", 429)}])
-def test_a_refusal_from_the_view_rolls_its_writes_back(database, limited, options):
+def test_a_refusal_from_the_view_rolls_its_writes_back(database, limited, options, settings):
     quota, inner = limited("9/hour"), limited("1/hour")
 
     def get(view, request):
@@ -168,9 +172,69 @@ def test_a_refusal_from_the_view_rolls_its_writes_back(database, limited, option
         inner.acquire(max_wait=0)
         return Response()
 
-    with django_site(page(throttle_class(quota, **options), get=get)):
+    urls = page(throttle_class(quota, **options), get=get)
+    with override_settings(REST_FRAMEWORK=settings), django_site(urls):
         assert statuses(3) == [200, 429, 429]
     assert (Group.objects.count(), used(quota)) == (1, [1])
+
+
+def limited_view(layer, limiter, get, **options):
+    if layer == "throttle":
+        return page(throttle_class(limiter, **options), get=get)[0].callback
+    return rate_limit(limiter, **options)(page(get=get)[0].callback)
+
+
+@pytest.mark.parametrize("layer", ["throttle", "decorator"])
+def test_a_view_that_calls_others_stays_charged_though_one_of_them_refuses(limited, layer):
+    outer, scarce, other = limited({"outer": "5/hour"}), limited("1/hour"), limited("9/day")
+    first, second = (limited_view(layer, each, lambda *_: Response()) for each in (scarce, other))
+
+    def batch(view, request):
+        return Response([part(request._request).status_code for part in (first, first, second)])
+
+    def until_refused(view, request):
+        return Response(first(request._request).status_code)
+
+    urls = [path(f.__name__, limited_view(layer, outer, f)) for f in (batch, until_refused)]
+    with django_site(urls):
+        replies = [Client().get("/batch"), Client().get("/until_refused")]
+    assert [reply.json() for reply in replies] == [[200, 429, 200], 429]
+    assert not any("retry-after" in reply for reply in replies)
+    assert (used(outer), used(scarce), used(other)) == ([2], [1], [1])
+
+
+@pytest.mark.skipif(django.VERSION < (5,), reason="Django 4 does not listen for a hang-up")
+@pytest.mark.parametrize("kind", [Limiter, AsyncLimiter])
+@pytest.mark.parametrize("layer", ["throttle", "decorator"])
+async def test_under_asgi_a_hang_up_frees_the_slot_as_the_view_ends(layer, kind, no_collector):
+    backend, loop = MemoryBackend(), asyncio.get_running_loop()
+    looker, arrived, may_end = Limiter(ONE_SLOT, backend, name="web"), asyncio.Event(), Event()
+    while_it_ran, unsent = [], [{"type": "http.request"}]
+
+    def get(view, request):
+        loop.call_soon_threadsafe(arrived.set)
+        may_end.wait(30)
+        while_it_ran.extend(used(looker, "k"))
+        return Response()
+
+    async def receive():
+        if unsent:
+            return unsent.pop()
+        await arrived.wait()
+        loop.call_later(0.01, may_end.set)  # by when Django has cancelled its task
+        return {"type": "http.disconnect"}
+
+    view = limited_view(layer, kind(ONE_SLOT, backend, name="web"), get, key="k")
+    scope = {"type": "http", "method": "GET", "path": "/", "headers": [], "query_string": b""}
+    with django_site([path("", view)]):
+        await ASGIHandler()(scope, receive, asyncio.Queue().put)
+    assert (while_it_ran, used(looker, "k")) == ([1], [0])
+
+
+@pytest.mark.parametrize("key", ["ip", "user", "user_or_ip", "header:x-api-key", "post:username"])
+def test_a_key_in_django_ratelimits_spelling_is_not_taken_for_one_shared_key(limited, key):
+    with pytest.raises(ValueError, match=f"key={key!r} would be one key for all clients"):
+        rate_limit(limited("1/hour"), key=key)
 
 
 @pytest.mark.parametrize("as_decorator", [False, True])

@@ -1,6 +1,5 @@
 """Werkzeug's server does not close a response once its client has reset the connection."""
 
-import gc
 import socket
 import struct
 import threading
@@ -13,13 +12,6 @@ from distlimit_async import Concurrency, Limiter
 from distlimit_async.integrations.flask import rate_limit
 from distlimit_async.integrations.wsgi import RateLimitMiddleware
 from tests.support.servers import HOST, wait_until
-
-
-@pytest.fixture
-def no_collector():
-    gc.disable()
-    yield
-    gc.enable()
 
 
 @pytest.mark.parametrize("streams", [False, True])

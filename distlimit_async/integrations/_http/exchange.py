@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from http import HTTPStatus
 from typing import Any
 
 from distlimit_async import Decision, RateLimitExceeded
@@ -24,6 +25,7 @@ class Exchange:
     shows_limits = True
     legacy_headers = False
     denial: Denial | None = None  # of several, the one with the longest wait
+    _refused_with: int | None = None  # the status of the reply that was made of the denial
     needs_reply = False  # The request has been refused, or a layer has a `charge_if`.
 
     def __init__(self) -> None:
@@ -32,9 +34,26 @@ class Exchange:
         self.charges: list[Charge] = []  # from the outermost layer's on
         self._uncharged: list[dict[str, ShownLimit]] = []  # limits that are shown all the same
 
+    @property
+    def is_being_refused(self) -> bool:
+        return self.denial is not None and self._refused_with is None
+
+    def see_reply(self, status: int) -> None:
+        """A view may call another, be refused by it, and succeed all the same."""
+        if self.is_being_refused:
+            self._refused_with = status
+        elif status < HTTPStatus.BAD_REQUEST and status != self._refused_with:
+            self.go_on()
+
+    def go_on(self) -> None:
+        """Forget a denial that has been answered, since the request has not ended with it."""
+        if self._refused_with is not None:
+            self.denial = self._refused_with = None
+            self._uncharged.clear()
+
     def deny(self, denial: Denial, shows_limits: bool | None = None) -> None:
         """Show in the reply why the request is turned away, and for how long."""
-        self.needs_reply = True
+        self.needs_reply, self._refused_with = True, None
         if self.denial is None or _wait_of(denial) >= _wait_of(self.denial):
             self.denial = denial
         if denial.decision is not None and (

@@ -104,9 +104,15 @@ class Request(ABC):
         """
         exchange = self.exchange
         if exchange.needs_reply:
+            if (status := self.status_of(reply)) is not None:
+                exchange.see_reply(status)
             for charge in exchange.charges[0 if for_all_layers else self._outer_charges :]:
                 if charge.is_open and charge.framework == self.framework:
                     await charge.conclude(self.runner, reply, exchange.denial is not None)
+
+    def status_of(self, reply: object) -> int | None:
+        """None if the reply is not one of HTTP's."""
+        return getattr(reply, "status_code", None)
 
     def is_preflight(self) -> bool:
         return (

@@ -159,6 +159,7 @@ class Guard:
         if limiter is None:
             return None
         runner.checked_limiter(limiter)
+        exchange.go_on()
 
         arguments = await self._arguments.for_request(runner, request.native, request.default_key)
         cost = arguments["cost"]

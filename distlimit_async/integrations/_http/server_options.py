@@ -1,6 +1,7 @@
 """The options of every server's integration, declared once."""
 
 import inspect
+import re
 from collections.abc import Callable, Mapping
 from http import HTTPMethod
 from typing import Any, TypedDict, TypeVar
@@ -54,6 +55,8 @@ OF_A_CALL = "key", "cost", "priority", "tenant", "weight"  # Each may be a funct
 ONLY_FOR_HTTP = "headers", "legacy_headers", "on_denied"
 
 _WEBDAV = "COPY", "LOCK", "MKCOL", "MOVE", "PROPFIND", "PROPPATCH", "REPORT", "SEARCH", "UNLOCK"
+# These are how django-ratelimit's `key` names a part of the request.
+_NAMES_A_PART = re.compile(r"(ip|user|user_or_ip)$|(header|get|post):", re.IGNORECASE)
 _METHODS = {*HTTPMethod.__members__, "QUERY", "PURGE", *_WEBDAV}
 
 
@@ -82,6 +85,11 @@ def with_defaults(given: Mapping[str, Any], without: tuple[str, ...] = ()) -> di
     for name in "headers", "legacy_headers":
         if given.get(name) not in (None, True, False):
             raise TypeError(f"{name} must be True or False, not {given[name]!r}")
+    if isinstance(key := given.get("key"), str) and _NAMES_A_PART.match(key):
+        raise ValueError(
+            f"key={key!r} would be one key for all clients; leave it out to know each by its "
+            "address, or pass a function of the request"
+        )
     return {**DEFAULTS, **given}
 
 
