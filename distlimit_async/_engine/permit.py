@@ -2,6 +2,7 @@
 
 from distlimit_async._core.ticket import Ticket, write
 from distlimit_async._engine import tickets
+from distlimit_async._engine.floors import Floors
 from distlimit_async._engine.settlement import Settlement
 from distlimit_async._engine.slots import Slots
 from distlimit_async._engine.tier import Tier
@@ -16,7 +17,7 @@ class Permit(Decision):
     Unlike a `Decision`, it equals only itself.
     """
 
-    __slots__ = ("__weakref__", "_call", "_settlement", "_slots", "_tier", "_waited")
+    __slots__ = ("__weakref__", "_call", "_floors", "_settlement", "_slots", "_tier", "_waited")
 
     __eq__ = object.__eq__
     __hash__ = object.__hash__
@@ -26,6 +27,7 @@ class Permit(Decision):
     ) -> None:
         self._tier, self._call, self._answer = tier, call, answer
         self._waited, self._slots = waited, slots
+        self._floors: Floors | None = None  # from its provider's reply
         # Most calls never settle. Once the ticket has been read, the store keeps the account.
         self._settlement: Settlement | Ticket | None = None
 
@@ -88,8 +90,11 @@ class Permit(Decision):
         if self._answer.shadowed:
             return True  # It was never charged.
         if isinstance(account := self._account(), Settlement):
-            return await account.settle(totals)
-        return await tickets.settle(self._tier, account, totals)
+            return await account.settle(totals, self._floors)
+        is_stored = await tickets.settle(self._tier, account, totals)
+        if self._floors:
+            await self._floors.apply()
+        return is_stored
 
     def _account(self) -> Settlement | Ticket:
         if self._settlement is None:

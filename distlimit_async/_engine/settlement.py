@@ -8,7 +8,8 @@ from operator import attrgetter
 from typing import Any
 
 from distlimit_async._core.account import Account, Debit, Step, as_numbers
-from distlimit_async._core.changes import GiveBack
+from distlimit_async._core.changes import Change, GiveBack
+from distlimit_async._engine.floors import Floors
 from distlimit_async._engine.tier import Tier
 from distlimit_async.backends.background import started
 from distlimit_async.backends.memory.backend import MemoryCounts
@@ -32,7 +33,7 @@ class Settlement:
     """
 
     __slots__ = (
-        *("_answer", "_call", "_callers", "_local", "_shared", "_tier", "_totals"),
+        *("_answer", "_call", "_callers", "_floors", "_local", "_shared", "_tier", "_totals"),
         *("in_doubt", "in_flight"),
     )
 
@@ -43,11 +44,16 @@ class Settlement:
         self._shared: dict[int, Account] = {}
         self._local: dict[int, Account] = {}
         self._callers: list[Outcome] = []  # whose totals have not been sent yet
+        self._floors: Floors | None = None
         self.in_flight = False
         self.in_doubt = False  # a reply was lost, so what the backend holds is unknown for good
 
-    async def settle(self, totals: Mapping[int, int]) -> bool:
-        """Return whether the totals are known to be stored."""
+    async def settle(self, totals: Mapping[int, int], floors: Floors | None = None) -> bool:
+        """Return whether the totals are known to be stored.
+
+        The floors go in the same step, so that no waiter takes what the provider does not have.
+        """
+        self._floors = floors
         self._totals.update(totals)
         counts = self._tier.gate.counts
         steps = [] if self.in_flight else self._next_steps()
@@ -61,7 +67,7 @@ class Settlement:
         else:  # No cancellation can lose a receipt, so the caller awaits the reply itself.
             self.in_flight, results = True, []
             try:
-                results = await counts.adjust([*map(_change_of, steps)]) if steps else []
+                results = await counts.adjust(self._changes(steps)) if steps else []
             except BaseException as failure:
                 error = failure
             self._enter(steps, results, None if isinstance(error, CancelledError) else error)
@@ -84,7 +90,7 @@ class Settlement:
         if not steps:
             return _tell(callers, None)
         self.in_flight = True
-        reply = started(partial(self._tier.gate.counts.adjust, [*map(_change_of, steps)]))
+        reply = started(partial(self._tier.gate.counts.adjust, self._changes(steps)))
         reply.add_done_callback(partial(self._answered, steps, callers))
 
     def _answered(
@@ -93,6 +99,9 @@ class Settlement:
         error = CancelledError() if reply.cancelled() else reply.exception()  # as its loop ends
         _tell(callers, error)
         self._enter(steps, [] if error else reply.result(), error)
+
+    def _changes(self, steps: list[Step]) -> list[Change[Any]]:
+        return [*map(_change_of, steps), *(self._floors.changes if self._floors else ())]
 
     def _next_steps(self) -> list[Step]:
         steps = []
@@ -118,6 +127,8 @@ class Settlement:
             self._shared[change.index].commit(step, result)
             if _brings_receipt(step):
                 self._tier.reporter.charged(change.index, change.key, change.cost, result)
+        if self._floors and (lowered := results[len(steps) :]):
+            self._floors.enter(lowered)
         if fallback := self._tier.gate.fallback:
             self._settle_locally(fallback)
         if self._callers:

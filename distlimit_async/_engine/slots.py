@@ -69,6 +69,11 @@ class Slots:
             self._report(SlotsTaken, lease)
             self._renewer.hold(lease)
 
+    def renew_only_with(self, progress: Callable[[], object]) -> None:
+        """Let them lapse unless this function's value changes. It must not refer to the permit."""
+        for lease in self._leases:
+            lease.last_progress, lease.progress = progress(), progress
+
     def forget(self) -> None:
         """Stop renewing them, as the call's whole charge is about to be undone."""
         for lease in self._leases[: self._held]:

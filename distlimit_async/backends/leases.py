@@ -57,6 +57,8 @@ class Lease:
     can_give_back: bool = True  # The charge on the receipt is known to be there.
     is_on_its_way: bool = False
     due_at: int | None = None  # if it is scheduled
+    progress: Callable[[], object] | None = None  # If set, a renewal needs its value to change.
+    last_progress: object = None
 
     @property
     def limit(self) -> Limit:
@@ -65,6 +67,12 @@ class Lease:
     @property
     def span(self) -> int:
         return self.limit.strategy.span
+
+    def is_in_use(self) -> bool:
+        if self.progress is None:
+            return True
+        last, self.last_progress = self.last_progress, self.progress()
+        return last != self.last_progress
 
     def renewal(self, slots: int) -> Renew:
         """`slots` is the total of all the leases on this receipt that the change is for."""
@@ -178,7 +186,10 @@ class Renewer:
         with self._lock:
             for lease in leases:
                 is_to_release = lease.state is LeaseState.RELEASED and lease.can_give_back
-                if (lease.state is LeaseState.HELD or is_to_release) and now < lease.expires_at:
+                is_held = lease.state is LeaseState.HELD
+                if is_held and now < lease.expires_at and not lease.is_in_use():
+                    self._schedule(lease, 1, now)
+                elif (is_held or is_to_release) and now < lease.expires_at:
                     lease.is_on_its_way = True
                     count = is_to_release, lease.counts, lease.index, lease.key
                     charges = counts.setdefault(count, {})

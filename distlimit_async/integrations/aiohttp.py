@@ -1,44 +1,53 @@
 """Rate limiting for aiohttp: a middleware for its server, and one for its client."""
 
 import asyncio
-from collections.abc import Collection, Iterable, Mapping
+import weakref
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Unpack, cast
+from functools import partial
+from typing import Any, Unpack, cast
 
 from distlimit_async import AsyncLimiter, Decision, Permit
 from distlimit_async.integrations._extras import needs_extra
+from distlimit_async.integrations._http.body import Body
 from distlimit_async.integrations._http.client import (
-    Callback,
     OutgoingRequest,
     Pacer,
-    after_first_call,
 )
+from distlimit_async.integrations._http.client_options import ClientOptions, takes_client_options
 from distlimit_async.integrations._http.denial import Denial, default_reply
 from distlimit_async.integrations._http.exchange import Exchange
 from distlimit_async.integrations._http.hold import Hold
-from distlimit_async.integrations._http.options import Cost, Identity, Key, PerRequest
+from distlimit_async.integrations._http.options import PerRequest
 from distlimit_async.integrations._http.request import Request, exchange_in
 from distlimit_async.integrations._http.runners import ASYNC
 from distlimit_async.integrations._http.server import AppRequest, Guard
 from distlimit_async.integrations._http.server_options import Options, takes_options
-from distlimit_async.units import Duration
+from distlimit_async.integrations._http.turn import Turn
 
 with needs_extra("aiohttp"):
     from aiohttp import (
         BytesPayload,
+        ClientConnectorError,
         ClientError,
         ClientHandlerType,
+        ClientHttpProxyError,
         ClientMiddlewareType,
         ClientRequest,
         ClientResponse,
+        ConnectionTimeoutError,
+        TraceConfig,
         web,
     )
+    from aiohttp.tracing import Trace
     from aiohttp.typedefs import Handler, Middleware
 
 __all__ = ["PERMIT", "add_headers", "client_address", "client_middleware", "server_middleware"]
 
 PERMIT = web.RequestKey("distlimit.permit", Permit)
 _EXCHANGE = web.RequestKey("distlimit.exchange", Exchange)
+
+_endings: set[asyncio.Future[None]] = set()  # An event loop does not keep its tasks alive.
 
 _Reply = web.StreamResponse | Denial
 
@@ -87,37 +96,14 @@ def server_middleware(
     return rate_limit
 
 
+@takes_client_options
 def client_middleware(
-    limiter: AsyncLimiter,
-    *,
-    key: Key | PerRequest[Key | None] | None = None,
-    cost: Cost | PerRequest[Cost] = 1,
-    priority: int | PerRequest[int] = 0,
-    tenant: Identity | PerRequest[Identity | None] | None = None,
-    weight: float | PerRequest[float] = 1,
-    max_wait: Duration | None = None,
-    max_pause: Duration = 300,
-    retries: int = 0,
-    follow: Mapping[str, str] | None = None,
-    headroom: float = 0,
-    pause: Collection[str] | None = None,
-    settle: PerRequest[Cost | None] | None = None,
+    limiter: AsyncLimiter | PerRequest[AsyncLimiter | None], **options: Unpack[ClientOptions]
 ) -> ClientMiddlewareType:
     """A middleware for `ClientSession` that makes each request wait for its turn.
 
-    It pauses the key, for every worker that shares the backend, when the server says so. The
-    permit is left in `response.permit`.
-
-    Args:
-        limiter: An `AsyncLimiter`.
-        key: A key, or a plain or async function of the `ClientRequest`. None is its host.
-        cost: A cost, or such a function.
-        priority, tenant, weight: As for `acquire`. Each may be a function, as `key` may.
-        max_wait: Seconds that a request may wait for its turn. None is the limiter's own. The
-            session's `total` timeout also covers this wait.
-        max_pause, retries, follow, headroom, pause: As for `httpx.RateLimitedTransport`.
-        settle: A plain or async function of the response that returns the real cost, or None. It
-            is called once `read`, `text` or `json` has the body, and so never for a stream.
+    The arguments are those of `httpx.limit`. Functions take the `ClientRequest` or the response.
+    The session's `total` timeout also covers the wait. The permit is left in `response.permit`.
 
     Raises:
         TypeError, ValueError: An option would fail every request, such as a blocking `Limiter`.
@@ -127,22 +113,7 @@ def client_middleware(
         async with aiohttp.ClientSession(middlewares=[limit]) as session:
             await session.get(url)
     """
-    pacer = Pacer(
-        ASYNC,
-        limiter,
-        key=key,
-        cost=cost,
-        priority=priority,
-        tenant=tenant,
-        weight=weight,
-        max_wait=max_wait,
-        max_pause=max_pause,
-        retries=retries,
-        follow=follow,
-        headroom=headroom,
-        pause=pause,
-        settle=settle,
-    )
+    pacer = Pacer(ASYNC, limiter, options)
 
     async def rate_limit(request: ClientRequest, handler: ClientHandlerType) -> ClientResponse:
         return await pacer.send(_Outgoing(request, handler))
@@ -224,6 +195,16 @@ class _Handled(_Incoming, AppRequest[web.StreamResponse]):
                 self.stopwatch.stop(response.status)
 
 
+async def _leave(session: object, turn: Any, details: object) -> None:
+    await turn.leave()
+
+
+_LEAVING = TraceConfig()
+_LEAVING.on_connection_create_start.append(_leave)
+_LEAVING.on_connection_reuseconn.append(_leave)
+_LEAVING.freeze()
+
+
 class _Outgoing(OutgoingRequest[ClientResponse]):
     native: ClientRequest
 
@@ -237,26 +218,67 @@ class _Outgoing(OutgoingRequest[ClientResponse]):
     def is_repeatable(self) -> bool:
         return isinstance(self.native.body, bytes | BytesPayload)
 
-    async def send(self, permit: Decision) -> ClientResponse:
-        response = await self._handler(self.native)
-        response.permit = permit  # type: ignore[attr-defined]
-        return response
+    async def send(self, turn: Turn | None) -> ClientResponse:
+        if turn is None:
+            return await self._handler(self.native)
+        # The connector tells these traces when the request has got a place in its pool.
+        traces, trace = self.native._traces, Trace(self.native.session, _LEAVING, cast(Any, turn))
+        traces.append(trace)
+        try:
+            return await self._handler(self.native)
+        finally:
+            traces.remove(trace)
+
+    def was_never_sent(self, error: Exception) -> bool:
+        return isinstance(
+            error, ClientConnectorError | ConnectionTimeoutError | ClientHttpProxyError
+        )
 
     def head(self, response: ClientResponse) -> tuple[int, Iterable[tuple[str, str]]]:
         return response.status, response.headers.items()
-
-    async def when_read(self, response: ClientResponse, callback: Callback) -> None:
-        after_first_call(response, "read", callback)  # `json` and `text` call this.
 
     async def read_refusal(self, response: ClientResponse) -> None:
         with suppress(ClientError):
             await response.read()
 
-    async def release_when_closed(self, response: ClientResponse, hold: Hold) -> None:
-        if response.connection is None:  # All of the body has arrived already.
-            await hold.release(ASYNC)
-        else:
-            response.connection.add_callback(hold.start_release)
+    async def watch(self, response: Any, body: Body) -> None:
+        if body.hold and response.connection is None:  # All of the body has arrived already.
+            await body.hold.release(ASYNC)
+        elif body.hold:
+            response.connection.add_callback(body.hold.start_release)
+            body.hold.renew_only_with(partial(_progress, weakref.ref(response)))
+        if body.is_to_settle:
+            response.read = partial(body.reading_whole_async, response.read)  # as `json` calls
+            _end_when_closed(response, body)
 
     async def discard(self, response: ClientResponse) -> None:
         response.close()
+
+
+def _progress(response: "weakref.ref[Any]") -> object:
+    if (content := getattr(response(), "content", None)) is None:
+        return None
+    return object() if getattr(content, "_waiter", None) else getattr(content, "_cursor", 0)
+
+
+def _end_when_closed(response: Any, body: Body) -> None:
+    """`close` and `release` cannot wait for a settlement, but `async with` then does."""
+    endings: list[asyncio.Future[None]] = []
+    wait_for_close = response.wait_for_close
+
+    def close(method: Callable[[], object]) -> object:
+        if body.is_to_settle and not (endings or body.gathering.under_way):
+            endings.append(ending := asyncio.ensure_future(body.end()))
+            _endings.add(ending)
+            ending.add_done_callback(_endings.discard)
+        return method()
+
+    async def wait_for_close_and_end() -> None:
+        await wait_for_close()
+        if endings and endings[0] is not asyncio.current_task():
+            await asyncio.wait(endings)
+
+    response.close, response.release = (
+        partial(close, each) for each in (response.close, response.release)
+    )
+    response.wait_for_close = wait_for_close_and_end

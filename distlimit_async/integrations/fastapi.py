@@ -25,12 +25,13 @@ from distlimit_async.integrations._http.denial import (
     denial_for,
 )
 from distlimit_async.integrations._http.options import (
+    OF_A_CALL,
     exempt_paths,
     is_function,
 )
 from distlimit_async.integrations._http.runners import ASYNC
 from distlimit_async.integrations._http.server import Guard
-from distlimit_async.integrations._http.server_options import OF_A_CALL, takes_options
+from distlimit_async.integrations._http.server_options import takes_options
 from distlimit_async.integrations.asgi import RateLimitMiddleware
 
 with needs_extra("fastapi"):

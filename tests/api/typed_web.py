@@ -69,5 +69,5 @@ async def real_cost(response: aiohttp.ClientResponse) -> dict[str, int] | None:
 
 
 client_middleware(limiter, follow={"tokens": "tokens"}, pause=["tokens"], settle=real_cost)
-RateLimitedAdapter(blocking, settle=real_cost)  # type: ignore[arg-type]
+RateLimitedAdapter(limiter)  # type: ignore[arg-type]
 RateLimitedTransport(limiter, follow=["tokens"])  # type: ignore[arg-type]

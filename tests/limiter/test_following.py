@@ -14,9 +14,10 @@ from distlimit_async import (
     SlidingWindowLog,
     TokenBucket,
 )
-from distlimit_async._engine.following import Report, follow
+from distlimit_async._engine.following import Report
 from distlimit_async.events import ThresholdCrossed
 from distlimit_async.strategies import Strategy
+from tests.support.following import follow
 
 pytestmark = pytest.mark.async_only  # The clients' tests follow from blocking code.
 

@@ -21,9 +21,10 @@ from distlimit_async import (
     SlidingWindowLog,
     TokenBucket,
 )
-from distlimit_async._engine.following import Report, follow
+from distlimit_async._engine.following import Report
 from distlimit_async.testing import ManualClock
 from tests.properties.model import SECOND, micros
+from tests.support.following import follow
 from tests.support.stores import backend_on
 from tests.support.timeline import START, resized
 

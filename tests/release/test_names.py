@@ -17,6 +17,14 @@ VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 ASYNC_FUNCTIONS = {"distlimit_async.integrations.aiohttp.add_headers"}
 ON_PURPOSE = {
     "distlimit_async.SQLiteBackend: timeout no longer defaults to 1.0",
+    *(
+        f"distlimit_async.integrations.{name}: headroom no longer defaults to 0"
+        for name in (
+            "aiohttp.client_middleware",
+            "httpx.RateLimitedTransport",
+            "requests.RateLimitedAdapter",
+        )
+    ),
     # On a `grpc.aio` server it still returns a coroutine.
     "distlimit_async.integrations.grpc.RateLimitInterceptor.intercept_service has changed between "
     "def and async def",

@@ -11,11 +11,13 @@ import aiohttp
 import httpx
 import httpx2
 import requests
+from requests.adapters import HTTPAdapter
 
 from distlimit_async import AsyncLimiter, Limiter, MemoryBackend
 from distlimit_async.integrations.aiohttp import client_middleware
-from distlimit_async.integrations.httpx import RateLimitedTransport
+from distlimit_async.integrations.httpx import RateLimitedTransport, limit
 from distlimit_async.integrations.requests import RateLimitedAdapter
+from distlimit_async.integrations.requests import limit as limit_session
 from tests.support.servers import HOST
 from tests.web.limiters import done
 
@@ -36,7 +38,7 @@ class Provider(ThreadingHTTPServer):
 
     def reset(self):
         self.replies, self.bodies, self.targets = iter(()), [], []
-        self.may_finish = threading.Event()  # for the body of /slow
+        self.slow_paths, self.may_finish = ["/slow"], threading.Event()  # for their bodies
 
     def answer(self, *replies):
         self.replies = iter(replies)
@@ -61,7 +63,7 @@ class _Handler(BaseHTTPRequestHandler):
         for name, value in headers.items() if isinstance(headers, dict) else headers:
             self.send_header(name, value)
         self.end_headers()
-        if self.path == "/slow":
+        if self.path in self.server.slow_paths:
             self.server.may_finish.wait(30)
         with suppress(ConnectionError):
             self.wfile.write(b"" if status == 204 else b"".join(content or [b"hello"]))
@@ -77,6 +79,7 @@ class Reply(NamedTuple):
 
 class Client:
     limiter_type = AsyncLimiter
+    connections = 100
 
     def __init__(self, url, clock):
         self.url = url
@@ -97,6 +100,17 @@ class Client:
     async def stream(self, chunk):
         yield chunk
 
+    def settings(self):
+        """Those of a client of httpx."""
+        limits = self.library.Limits(max_connections=self.connections)
+        return {
+            "verify": NO_CERTIFICATES,
+            "trust_env": False,
+            "limits": limits,
+            "follow_redirects": True,
+            "timeout": 30,
+        }
+
 
 class BlockingClient(Client):
     limiter_type = Limiter
@@ -113,15 +127,12 @@ class AsyncHttpx(Client):
     integration = RateLimitedTransport
 
     def new_session(self, limiter, options):
-        inner = self.library.AsyncHTTPTransport(verify=NO_CERTIFICATES)
-        inner = inner if isinstance(limiter, AsyncLimiter) else None
-        transport = RateLimitedTransport(limiter, inner, **options)
-        client = self.library.AsyncClient(transport=transport, follow_redirects=True, timeout=30)
-        return self.stack.enter_async_context(client)
+        client = self.library.AsyncClient(**self.settings())
+        return self.stack.enter_async_context(limit(client, limiter, **options))
 
     async def request(self, method, url, body):
         response = await self.session.request(method, url, content=body)
-        return Reply(response.status_code, response.text, response.extensions["permit"])
+        return Reply(response.status_code, response.text, response.extensions.get("permit"))
 
     async def begin(self, path):
         """Get the head of a response, and return functions that read it and close it."""
@@ -135,15 +146,12 @@ class SyncHttpx(BlockingClient):
     integration = RateLimitedTransport
 
     def new_session(self, limiter, options):
-        inner = self.library.HTTPTransport(verify=NO_CERTIFICATES)
-        inner = inner if isinstance(limiter, Limiter) else None
-        transport = RateLimitedTransport(limiter, inner, **options)
-        client = self.library.Client(transport=transport, follow_redirects=True, timeout=30)
-        return self.stack.enter_context(client)
+        client = self.library.Client(**self.settings())
+        return self.stack.enter_context(limit(client, limiter, **options))
 
     def blocking_request(self, method, url, body):
         response = self.session.request(method, url, content=body)
-        return Reply(response.status_code, response.text, response.extensions["permit"])
+        return Reply(response.status_code, response.text, response.extensions.get("permit"))
 
     async def begin(self, path):
         request = self.session.build_request("GET", self.url + path)
@@ -165,12 +173,12 @@ class Requests(BlockingClient):
     def new_session(self, limiter, options):
         session = self.stack.enter_context(requests.Session())
         session.trust_env = False
-        session.mount("http://", RateLimitedAdapter(limiter, **options))
-        return session
+        session.mount("http://", HTTPAdapter(pool_maxsize=self.connections, pool_block=True))
+        return limit_session(session, limiter, **options)
 
     def blocking_request(self, method, url, body):
         response = self.session.request(method, url, data=body, timeout=30)
-        return Reply(response.status_code, response.text, response.permit)
+        return Reply(response.status_code, response.text, getattr(response, "permit", None))
 
     async def begin(self, path):
         response = self.session.get(self.url + path, stream=True, timeout=30)
@@ -181,12 +189,14 @@ class Aiohttp(Client):
     integration = staticmethod(client_middleware)
 
     def new_session(self, limiter, options):
-        session = aiohttp.ClientSession(middlewares=[client_middleware(limiter, **options)])
+        middlewares = [client_middleware(limiter, **options)]
+        connector = aiohttp.TCPConnector(limit=self.connections)
+        session = aiohttp.ClientSession(middlewares=middlewares, connector=connector)
         return self.stack.enter_async_context(session)
 
     async def request(self, method, url, body):
         async with self.session.request(method, url, data=body) as response:
-            return Reply(response.status, await response.text(), response.permit)
+            return Reply(response.status, await response.text(), getattr(response, "permit", None))
 
     async def begin(self, path):
         response = await self.session.get(self.url + path)

@@ -98,11 +98,15 @@ def spent(reset, name="X-RateLimit-{}", **more):
         (429, {"Retry-After": "2", "retry-after-ms": "soon"}, 2),
         (429, {"Retry-After": "Sat, 16 Jan 2027 00:00:30 GMT", **NOW}, 30),
         (429, {"Retry-After": "Sat Jan 16 00:00:30 2027", **NOW}, 30),
-        (429, {"Retry-After": "Fri, 15 Jan 2027 00:00:00 GMT", **NOW}, 0),
-        (429, {"Retry-After": "86400"}, 300),
+        (429, {"Retry-After": "Fri, 15 Jan 2027 00:00:00 GMT", **NOW}, 1),
+        (429, {"Retry-After": "3600"}, 3600),
+        (429, {"Retry-After": "999999"}, 86400),
+        (403, spent(NOW_EPOCH + 3000) | NOW, 3000),
         (429, {"Retry-After": "3", "RateLimit": '"a";r=0;t=50'}, 3),
         (200, {"Retry-After": "7"}, 0),
-        (429, {}, 0),
+        (429, {}, 1),
+        (429, {"Age": "1", "Retry-After": "50"}, 1),
+        (429, spent("50s", "x-ratelimit-{}-tokens", Limit=10**6), 1),
         (200, [("RateLimit", '"a";r=0;t=9'), ("ratelimit", '"b";r=0;t=5')], 9),
         (200, {"RateLimit": '"a";r=0;t=5, "b";r=3;t=90, "c";t=20;r=0'}, 20),
         (200, {"RateLimit": '"x;r=0;t=9,";r=4;t=30'}, 0),
@@ -125,7 +129,7 @@ def spent(reset, name="X-RateLimit-{}", **more):
         (200, {"Age": "7200", **spent(NOW_EPOCH + 240), **NOW}, 0),
         (200, {"Age": "0", **spent(8)}, 8),
         (200, {"RateLimit": '"x";a=0;w=30'}, 30),
-        (429, {"Retry-After": "999999999"}, 0),
+        (429, {"Retry-After": "999999999"}, 1),
         (200, spent("2027-01-16T00:01:00Z", "anthropic-ratelimit-requests-{}", Limit=30) | NOW, 2),
     ],
 )
@@ -144,7 +148,7 @@ async def test_malformed_values_are_ignored(client, provider, value):
     headers = {"Retry-After": value, "retry-after-ms": value, "Date": value, **spent(value)}
     provider.answer((429, {**headers, "RateLimit": f"r=0;t=;{value}"}))
     assert (await client.send()).status == 429
-    assert await done(limiter.peek(HOST))
+    assert (await done(limiter.peek(HOST))).retry_after == 1  # as for a bare 429
 
 
 async def test_an_instant_with_no_date_header_is_counted_from_our_clock(client, provider):

@@ -211,3 +211,35 @@ async def test_mistakes_show_at_construction(client, options, message):
     limiter = client.limiter_type(LIMITS | {"running": Concurrency(2)})
     with pytest.raises((TypeError, ValueError), match=message):
         client.integration(limiter, **options)
+
+
+async def test_headroom_is_none_alone_and_comes_with_another_client(client, provider, clock):
+    limiter = await client.open(LIMITS, cost=ESTIMATE, follow={"tokens": "tokens"})
+    counts = []
+    for reported in 7000, 6000, 5000, 3500, 2500:  # The first gap was there before we came.
+        provider.answer((200, left(reported)))
+        await client.send()
+        counts.append(await tokens_left(limiter))
+    clock.advance(601)
+    provider.answer((200, left(9000)))
+    await client.send()
+    assert [*counts, await tokens_left(limiter)] == [7000, 6000, 5000, 3500, 1000, 9000]
+
+
+async def test_a_refusal_that_our_count_did_not_foresee_brings_headroom(client, provider, clock):
+    limiter = await client.open(LIMITS, cost=ESTIMATE, follow={"tokens": "tokens"})
+    provider.answer((429, left(0)), (200, left(9000)))
+    await client.send()
+    clock.advance(60)
+    await client.send()
+    assert await tokens_left(limiter) == 7500
+
+
+async def test_a_name_that_the_provider_does_not_send_is_logged_once(client, provider, caplog):
+    await client.open(LIMITS, follow={"tokens": "token", "requests": "requests"})
+    provider.answer(*[(200, left(9000) | {"x-ratelimit-remaining-requests": "99"})] * 3)
+    for _ in range(3):
+        await client.send()
+    assert [each.message for each in caplog.records if each.name == "distlimit_async"] == [
+        "follow names 'token', which the provider has not sent; it has sent 'requests', 'tokens'"
+    ]

@@ -17,7 +17,7 @@ def test_every_call_of_a_short_trace_is_served(tmp_path, capsys):
         for second in range(0, 60, 3)
     ]
     (path := tmp_path / "trace.csv").write_text("\n".join([",".join(trace.COLUMNS), *rows]))
-    main([str(path), "--speed", "60", "--setups", "headroom", "--logs", str(tmp_path)])
+    main([str(path), "--speed", "60", "--setups", "llm", "--accounts", "usage-shared"])
     *_, failed, _ = capsys.readouterr().out.splitlines()[2].strip("| ").split(" | ")
     assert failed == "0"
     assert "a new table" in rewrite(PAGE.read_text("utf-8"), "replay", "a new table")

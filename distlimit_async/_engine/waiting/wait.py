@@ -71,6 +71,8 @@ async def _until_admitted(scheduler: Scheduler, waiter: Waiter, answer: Answer |
             clock = scheduler.clock
             if _is_out_of_reach(waiter, answer, clock.steady() if clock.is_real else waiter.ask_at):
                 raise _GivesUp(answer)
+            if answer.blocked and answer.known_wait > waiter.longest_block:
+                raise _GivesUp(answer)
             scheduler.refused(waiter, answer, call.terms)
             waiter.loose_answer = None
         _log_if_long(scheduler, waiter, answer)

@@ -1,6 +1,7 @@
 """One call to `acquire` that could not go at once."""
 
 import itertools
+from contextvars import ContextVar
 from dataclasses import replace
 from enum import Enum, auto
 
@@ -24,6 +25,10 @@ class Phase(Enum):
 
 
 OUTSIDE, QUEUED, ASKING, SLEEPING, BOOKED, ADMITTED = Phase
+
+
+# A call that waits in this context gives up if it is blocked, and has longer than this to go.
+longest_block: ContextVar[int] = ContextVar("longest_block", default=FOREVER)
 
 
 class Forked(Exception):
@@ -51,6 +56,7 @@ class Waiter:
         self._cost = cost if isinstance(cost, int) else dict(cost)
         self.wakeup, self.since = wakeup, now
         self.deadline = now + call.terms.max_wait if call.terms.max_wait < FOREVER else None
+        self.longest_block = longest_block.get()
         self.phase = OUTSIDE
         self.error: Exception | None = None  # to be raised in its own task
         self.is_inherited = False  # by a forked child, as a greenlet is

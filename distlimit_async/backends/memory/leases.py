@@ -6,6 +6,7 @@ from distlimit_async._core.changes import Charge
 from distlimit_async._core.stepping import run_blocking
 from distlimit_async.backends.leases import TICKS_TO_RENEWAL, Lease, LeaseState, Renewer
 from distlimit_async.calls import Limit, StoredKey
+from distlimit_async.strategies.base import STAMP
 from distlimit_async.units import FOREVER
 
 
@@ -28,8 +29,13 @@ class InProcessRenewer(Renewer):
             due = [*(e for at, leases in self._due.items() if at <= now for e in leases)]
             try:
                 for lease in (e for e in self._take_due(now) if e.state is LeaseState.HELD):
-                    run_blocking(_renew(lease))
-                    self._schedule(lease, TICKS_TO_RENEWAL, now)
+                    if lease.is_in_use():
+                        run_blocking(_renew(lease))
+                        self._schedule(lease, TICKS_TO_RENEWAL, now)
+                    elif now < lease.receipt[STAMP] + lease.span:
+                        self._schedule(lease, 1, now)
+                    else:
+                        lease.state = LeaseState.DROPPED
             except BaseException:  # After an interrupt, the next call renews them.
                 for lease in due:
                     self._unschedule(lease)

@@ -1,39 +1,34 @@
 """Sends an outgoing request in its turn, for every HTTP client, async or blocking."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import AsyncExitStack
+from contextvars import ContextVar
 from functools import partial
-from typing import Any, Generic, NamedTuple, TypeVar
+from http import HTTPStatus
+from typing import Any, Generic, TypeVar
 
-from distlimit_async import AdaptiveCost, Decision, Permit
-from distlimit_async.integrations._http.feedback import Follower, Pauser, Settler
-from distlimit_async.integrations._http.hold import Hold
-from distlimit_async.integrations._http.options import AcquireOptions
-from distlimit_async.integrations._http.pauses import LIMITED, requested_pause
-from distlimit_async.integrations._http.quotas import Quota, read_quotas
-from distlimit_async.integrations._http.runners import Runner
-from distlimit_async.integrations._http.values import Headers, current_headers
-from distlimit_async.units import Duration, whole
+from distlimit_async import AdaptiveCost, Permit
+from distlimit_async.integrations._http.body import Body
+from distlimit_async.integrations._http.client_options import DEFAULTS
+from distlimit_async.integrations._http.feedback import Follower, Settler
+from distlimit_async.integrations._http.head import Head
+from distlimit_async.integrations._http.options import (
+    OF_A_CALL,
+    AcquireOptions,
+    check_names,
+    is_function,
+)
+from distlimit_async.integrations._http.pauser import Pauser
+from distlimit_async.integrations._http.pauses import LIMITED
+from distlimit_async.integrations._http.runners import AnyLimiter, Runner
+from distlimit_async.integrations._http.turn import Turn
+from distlimit_async.units import whole
 
 Response = TypeVar("Response")
-Callback = Callable[[], Coroutine[Any, Any, None]]
 
-# How the media types end whose bodies are read piece by piece.
-_STREAM_TYPES = ("event-stream", "eventstream", "ndjson", "jsonl", "json-seq")
-
-
-def after_first_call(response: Any, method: str, callback: Callback) -> None:
-    """Have an async method of this one response await `callback` before it first returns."""
-    original = getattr(response, method)
-
-    async def call_and_call_back() -> Any:
-        vars(response).pop(method, None)  # The callback may call it too.
-        result = await original()
-        await callback()
-        return result
-
-    setattr(response, method, call_and_call_back)
+# Each request that a layer outside has charged, with the limiter that it was charged to.
+_being_sent: ContextVar[tuple[tuple[object, AnyLimiter], ...]] = ContextVar("sent", default=())
 
 
 class OutgoingRequest(ABC, Generic[Response]):
@@ -56,145 +51,150 @@ class OutgoingRequest(ABC, Generic[Response]):
         """Whether the body is all in memory, and so is sure to be the same a second time."""
 
     @abstractmethod
-    async def send(self, permit: Decision) -> Response:
-        """Send it once, and leave the permit on the response."""
+    async def send(self, turn: Turn | None) -> Response:
+        """Send it. Tell the turn, if there is one, each time that it is about to `leave`."""
+
+    @abstractmethod
+    def was_never_sent(self, error: Exception) -> bool:
+        """Whether this error from `send` means that there was no connection to send it on."""
+
+    def leave(self, permit: Permit, response: Any) -> None:
+        """Leave the permit on the response, where the caller can find it."""
+        response.permit = permit
 
     @abstractmethod
     def head(self, response: Response) -> tuple[int, Iterable[tuple[str, str]]]:
         """The response's status and headers."""
 
     @abstractmethod
-    async def when_read(self, response: Response, callback: Callback) -> None:
-        """Have `callback` awaited once the body is read in one piece, before its reader goes on."""
-
-    @abstractmethod
     async def read_refusal(self, response: Response) -> None:
         """Read a response that the caller will not get. A broken body is not an error."""
 
     @abstractmethod
-    async def release_when_closed(self, response: Response, hold: Hold) -> None:
-        """Have the hold released once the response has been read to its end, or is closed."""
+    async def watch(self, response: Response, body: Body) -> None:
+        """Tell `body` of each read, and end it once it is read, fails, or is closed."""
 
     @abstractmethod
     async def discard(self, response: Response) -> None:
         """Close a response that the caller will not get, even in a cancelled task."""
 
 
-class _Head(NamedTuple):
-    """What a response says before its body."""
-
-    status: int
-    headers: Headers
-    quotas: Sequence[Quota]
-
-    @classmethod
-    def read(cls, status: int, pairs: Iterable[tuple[str, str]]) -> "_Head":
-        headers = current_headers(pairs)
-        return cls(status, headers, read_quotas(headers))
-
-    def body_may_stay_unread(self) -> bool:
-        """Callers iterate over a stream, and often skip the body of an error or a redirect."""
-        media_type, _, _ = self.headers.get("content-type", "").partition(";")
-        return self.status >= 300 or media_type.strip().lower().endswith(_STREAM_TYPES)
-
-
 class Pacer:
-    """The options of one transport or adapter, and what it does with each request.
+    """The options of one limited client, and what it does with each request.
 
-    The arguments are those of `httpx.RateLimitedTransport`. The ones that are not named here go
-    to `AcquireOptions`.
+    Args:
+        runner: Says which limiters and functions the client can use.
+        limiter, given: As for `httpx.limit`.
     """
 
-    def __init__(
-        self,
-        runner: Runner,
-        limiter: object,
-        *,
-        max_pause: Duration,
-        retries: int,
-        follow: object,
-        headroom: float,
-        pause: object,
-        settle: object,
-        **acquire_options: Any,
-    ) -> None:
-        self._runner = runner
-        self._limiter = runner.checked_limiter(limiter)
-        if isinstance(acquire_options["cost"], AdaptiveCost):
+    follower_type = Follower
+
+    def __init__(self, runner: Runner, limiter: Any, given: Mapping[str, Any]) -> None:
+        check_names(given, DEFAULTS)
+        options: dict[str, Any] = {**DEFAULTS, **given}
+        if isinstance(options["cost"], AdaptiveCost):
             raise TypeError("cost must be a number, a mapping or a function, not an AdaptiveCost")
-        self._options = AcquireOptions(runner, **acquire_options)
-        self._pauser = Pauser(runner, self._limiter, pause, max_pause)
-        self._follower = Follower(self._limiter, follow, headroom)
-        self._settler = None if settle is None else Settler(runner, settle)
-        self._retries = whole("retries", retries, 0)
+        self._runner = runner
+        self._arguments = AcquireOptions(
+            runner, **{name: options[name] for name in ("max_wait", *OF_A_CALL)}
+        )
+        self._pauser = Pauser(runner, options["pause"], options["max_pause"])
+        self._follower = self.follower_type(options["follow"], options["headroom"])
+        self._settler = None if options["settle"] is None else Settler(runner, options["settle"])
+        self._retries = whole("retries", options["retries"], 0)
+        self._limiter, self._chooses_limiter = limiter, is_function(limiter)
+        if self._chooses_limiter:
+            runner.check_function("limiter", limiter)
+        else:
+            self._checked(limiter)
 
     async def send(self, request: OutgoingRequest[Response]) -> Response:
         """Send the request in its turn, and again after each refusal while retries are left."""
-        arguments = await self._options.for_request(self._runner, request.native, request.host)
+        limiter = self._limiter
+        if self._chooses_limiter:
+            if (limiter := await self._runner.call(limiter, request.native)) is None:
+                return await request.send(None)
+            self._checked(limiter)
+        if (request.native, limiter) in (outside := _being_sent.get()):
+            return await request.send(None)  # The client has been limited twice.
+
+        arguments = await self._arguments_for(request, limiter)
         retries = self._retries if request.is_repeatable() else 0
-        attempt = 0
-        while True:
-            back_off = 2**attempt if attempt < retries else None
-            if (response := await self._attempt(request, arguments, back_off)) is not None:
-                return response
-            attempt += 1
+        token = _being_sent.set((*outside, (request.native, limiter)))
+        try:
+            while True:
+                turn = Turn(self._runner, limiter, arguments, self._pauser, self._follower)
+                if (response := await self._attempt(request, turn, retries > 0)) is not None:
+                    return response
+                retries -= 1
+        finally:
+            _being_sent.reset(token)
+
+    async def _arguments_for(
+        self, request: OutgoingRequest[Response], limiter: AnyLimiter
+    ) -> dict[str, Any]:
+        return await self._arguments.for_request(self._runner, request.native, request.host)
+
+    def _checked(self, limiter: object) -> None:
+        checked = self._runner.checked_limiter(limiter)
+        self._pauser.check(checked)
+        self._follower.check(checked)
 
     async def _attempt(
-        self, request: OutgoingRequest[Response], arguments: Mapping[str, Any], back_off: int | None
+        self, request: OutgoingRequest[Response], turn: Turn, may_retry: bool
     ) -> Response | None:
-        """Acquire and send once. Return the response, or None if it is to be sent again.
-
-        Args:
-            arguments: Those of `acquire`.
-            back_off: The seconds to pause for a refusal that names no time. None for the last try.
-        """
-        permit = await self._runner.call(self._limiter.acquire, **arguments)
+        """Acquire and send once. Return the response, or None if it is to be sent again."""
         # Unless the caller gets the response, it is closed here and then its slots are released.
         async with AsyncExitStack() as clean_up:
-            if hold := Hold.of(permit):
-                clean_up.push_async_callback(hold.release, self._runner)
-            response = await request.send(permit)
+            clean_up.push_async_callback(turn.release)
+            await turn.take()
+            try:
+                response = await request.send(turn)
+            except Exception as error:
+                if request.was_never_sent(error):
+                    await turn.give_back()
+                raise
             clean_up.push_async_callback(request.discard, response)
-            head = _Head.read(*request.head(response))
+            request.leave(turn.permit, response)
+            head = Head.read(*request.head(response))
 
             # The pause comes first, or what a settlement gives back could let a waiter go.
-            is_paused = await self._pause(head, arguments, back_off)
-            if is_paused and head.status in LIMITED and back_off is not None:
+            is_paused = await turn.pause(head)
+            self._follower.look_for_names(head)
+            turn.permit._floors = self._follower.floors(turn.permit, head)
+            if is_paused and head.status in LIMITED and may_retry:
                 if self._settler:
                     await request.read_refusal(response)
-                await self._settle_and_follow(permit, response, head)
+                await self._settle_and_follow(turn.permit, response)
                 return None
-
-            await self._settle_and_follow_when_read(request, permit, response, head)
-            if hold:
-                await request.release_when_closed(response, hold)
+            await self._hand_over(request, turn, response, head)
             clean_up.pop_all()
             return response
 
-    async def _pause(self, head: _Head, arguments: Mapping[str, Any], back_off: int | None) -> bool:
-        """Pause the key if the response calls for it. Say whether a retry would wait that out."""
-        cost_under = partial(self._follower.cost_under, cost=arguments["cost"])
-        least = back_off if back_off and head.status in LIMITED else 0
-        seconds = requested_pause(head.status, head.headers, head.quotas, cost_under, least)
-        return seconds > 0 and await self._pauser.pause(arguments["key"], seconds)
+    async def _hand_over(
+        self, request: OutgoingRequest[Response], turn: Turn, response: Response, head: Head
+    ) -> Body:
+        """Do now what cannot wait for the body, and the rest at its end."""
+        permit, is_to_settle = turn.permit, self._settler is not None
+        if head.status >= HTTPStatus.BAD_REQUEST:  # Callers often raise, and never close it.
+            is_to_settle = not await self._settle_and_follow(permit, response, may_defer=True)
+            await turn.release()
+        elif permit._floors and (head.is_stream or request.is_streamed or not is_to_settle):
+            await permit._floors.apply()
+        settle = partial(self._settle_and_follow, permit, response) if is_to_settle else None
+        body = Body(self._runner, turn.hold, settle)
+        if turn.hold or settle:
+            await request.watch(response, body)
+        return body
 
-    async def _settle_and_follow_when_read(
-        self, request: OutgoingRequest[Response], permit: Permit, response: Response, head: _Head
-    ) -> None:
-        """`settle` needs the body. Following waits for it, unless it may never be read."""
-        will_settle = self._settler is not None and not request.is_streamed
-        if not will_settle or head.body_may_stay_unread():
-            await self._follower.follow(permit, head.quotas)
-        if will_settle:
-            callback = partial(self._settle_and_follow, permit, response, head)
-            await request.when_read(response, callback)
-
-    async def _settle_and_follow(self, permit: Permit, response: object, head: _Head) -> None:
-        """In this order, because the provider's count already has the call's real cost.
-
-        The other way round, a cost above the estimate would be taken twice, and one below it
-        would give back what the provider does not have.
-        """
+    async def _settle_and_follow(
+        self, permit: Permit, response: object, may_defer: bool = False
+    ) -> bool:
+        """A settlement takes the floors along. Return False if it has to wait for the body."""
+        floors, is_settled = permit._floors, True
+        times_applied = floors and floors.times_applied
         if self._settler:
-            await self._settler.settle(permit, response)
-        await self._follower.follow(permit, head.quotas)
+            is_settled = await self._settler.settle(permit, response, may_defer=may_defer)
+        if floors and floors.times_applied == times_applied:
+            await floors.apply()
+        return is_settled

@@ -1,6 +1,6 @@
 """Keeps a request's slots until its response is over, which may be long after its handler."""
 
-from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator
 from typing import Generic, TypeVar
 from weakref import finalize
 
@@ -38,6 +38,10 @@ class Hold:
 
     def stop_lending(self) -> None:
         self._holding.form = Form.PERMIT
+
+    def renew_only_with(self, progress: Callable[[], object]) -> None:
+        if self._permit is not None and self._permit._slots is not None:
+            self._permit._slots.renew_only_with(progress)
 
     async def release(self, runner: Runner) -> None:
         if (permit := self._take()) is not None:

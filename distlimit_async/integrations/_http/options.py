@@ -1,6 +1,7 @@
 """The options that the web integrations share, and what they become for one request."""
 
-from collections.abc import Awaitable, Callable, Collection, Mapping
+import inspect
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 from typing import Any, TypeVar
 from uuid import UUID
 
@@ -14,9 +15,34 @@ Key = Identity | Mapping[str, Identity]
 Cost = int | Mapping[str, int]
 Names = str | Collection[str]  # a list, or one comma-separated string
 
+OF_A_CALL = "key", "cost", "priority", "tenant", "weight"  # Each may be a function of the request.
+
 T = TypeVar("T")
+Function = TypeVar("Function", bound=Callable[..., Any])
 PerRequest = Callable[[Any], T | Awaitable[T]]
 PerBlockingRequest = Callable[[Any], T]
+
+
+def spelled_out(defaults: Mapping[str, object]) -> Callable[[Function], Function]:
+    """Spell a function's `**options` out in its signature, for `help` and other tools."""
+
+    def spell_out(function: Function) -> Function:
+        signature = inspect.signature(function)
+        *parameters, _ = signature.parameters.values()
+        parameters += [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default)
+            for name, default in defaults.items()
+        ]
+        vars(function)["__signature__"] = signature.replace(parameters=parameters)
+        return function
+
+    return spell_out
+
+
+def check_names(given: Iterable[str], known: Collection[str]) -> None:
+    for name in given:
+        if name not in known:
+            raise TypeError(f"there is no option {name!r} here; there are {', '.join(known)}")
 
 
 class AcquireOptions:

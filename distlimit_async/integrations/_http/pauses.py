@@ -45,6 +45,10 @@ def requested_pause(
     return max([0, *waits])
 
 
+def names_a_time(headers: Headers) -> bool:
+    return any(seconds > 0 for seconds in _retry_after(headers))
+
+
 def _retry_after(headers: Headers) -> list[float]:
     """The times that the server names, the more precise one first."""
     milliseconds = number(headers.get("retry-after-ms", ""))

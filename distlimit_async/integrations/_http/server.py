@@ -19,6 +19,7 @@ from distlimit_async.integrations._http.exchange import OnDenied
 from distlimit_async.integrations._http.headers import ShownLimit, time_to_reset
 from distlimit_async.integrations._http.hold import Hold
 from distlimit_async.integrations._http.options import (
+    OF_A_CALL,
     AcquireOptions,
     Cost,
     Names,
@@ -28,7 +29,6 @@ from distlimit_async.integrations._http.options import (
 from distlimit_async.integrations._http.request import Request, Stopwatch
 from distlimit_async.integrations._http.runners import AnyLimiter, Runner
 from distlimit_async.integrations._http.server_options import (
-    OF_A_CALL,
     check_function,
     http_methods,
     with_defaults,

@@ -4,15 +4,23 @@ import inspect
 import re
 from collections.abc import Callable, Mapping
 from http import HTTPMethod
-from typing import Any, TypedDict, TypeVar
+from typing import Any, TypedDict
 
 from distlimit_async import AdaptiveCost
 from distlimit_async.integrations._http.denial import Denial
-from distlimit_async.integrations._http.options import Cost, Identity, Names, PerRequest, listed
+from distlimit_async.integrations._http.options import (
+    Cost,
+    Function,
+    Identity,
+    Names,
+    PerRequest,
+    check_names,
+    listed,
+    spelled_out,
+)
 from distlimit_async.integrations._http.runners import Runner
 from distlimit_async.units import Duration
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 RequestKey = Identity | Mapping[str, Identity | None] | None
 
 
@@ -51,7 +59,6 @@ DEFAULTS: Options = {
     "legacy_headers": False,
     "on_denied": None,
 }
-OF_A_CALL = "key", "cost", "priority", "tenant", "weight"  # Each may be a function of the request.
 ONLY_FOR_HTTP = "headers", "legacy_headers", "on_denied"
 
 _WEBDAV = "COPY", "LOCK", "MKCOL", "MOVE", "PROPFIND", "PROPPATCH", "REPORT", "SEARCH", "UNLOCK"
@@ -61,27 +68,11 @@ _METHODS = {*HTTPMethod.__members__, "QUERY", "PURGE", *_WEBDAV}
 
 
 def takes_options(*without: str) -> Callable[[Function], Function]:
-    """Spell a function's `**options` out in its signature, for `help` and other tools."""
-
-    def spell_out(function: Function) -> Function:
-        signature = inspect.signature(function)
-        *parameters, _ = signature.parameters.values()
-        parameters += [
-            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default)
-            for name, default in DEFAULTS.items()
-            if name not in without
-        ]
-        vars(function)["__signature__"] = signature.replace(parameters=parameters)
-        return function
-
-    return spell_out
+    return spelled_out({name: value for name, value in DEFAULTS.items() if name not in without})
 
 
 def with_defaults(given: Mapping[str, Any], without: tuple[str, ...] = ()) -> dict[str, Any]:
-    known = [name for name in DEFAULTS if name not in without]
-    for name in given:
-        if name not in known:
-            raise TypeError(f"there is no option {name!r} here; there are {', '.join(known)}")
+    check_names(given, [name for name in DEFAULTS if name not in without])
     for name in "headers", "legacy_headers":
         if given.get(name) not in (None, True, False):
             raise TypeError(f"{name} must be True or False, not {given[name]!r}")

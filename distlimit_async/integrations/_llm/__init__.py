@@ -1,0 +1,1 @@
+"""What `llm.limit` knows of the requests and replies of OpenAI and Anthropic."""

@@ -1,0 +1,131 @@
+"""Sends an SDK's request in its turn, with a key, a cost and a settlement of its own finding."""
+
+import re
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from functools import partial
+from http import HTTPStatus
+from typing import Any
+
+from distlimit_async._core.stepping import run_blocking
+from distlimit_async.integrations._http.body import Body
+from distlimit_async.integrations._http.client import OutgoingRequest, Pacer
+from distlimit_async.integrations._http.feedback import Follower
+from distlimit_async.integrations._http.head import Head
+from distlimit_async.integrations._http.quotas import Quota
+from distlimit_async.integrations._http.runners import ASYNC, AnyLimiter, Runner
+from distlimit_async.integrations._http.turn import Turn
+from distlimit_async.integrations._llm.estimate import Tokens, read_request
+from distlimit_async.integrations._llm.meter import StreamMeter, tokens_in_reply
+
+_ESTIMATE, _TOKENS = "distlimit.estimate", "distlimit.tokens"  # extensions of a request, a response
+_THEIRS = {
+    "requests": "requests",
+    "tokens": "tokens",
+    "input": "input-tokens",
+    "output": "output-tokens",
+}
+_AROUND_A_NAME = re.compile(r"^project-|-(second|minute|hour|day)$")
+
+
+class _UsualFollower(Follower):
+    """Follows whichever of the usual names both the limiter and the provider have."""
+
+    def check(self, limiter: AnyLimiter) -> None:
+        pass
+
+    def look_for_names(self, head: Head) -> None:
+        pass
+
+    def resources_of(self, cost: int | Mapping[str, int]) -> list[str]:
+        return []
+
+    def _is_named(self, quota: Quota, theirs: str) -> bool:
+        return _AROUND_A_NAME.sub("", quota.name) == theirs
+
+
+class ModelPacer(Pacer):
+    """`new_decoder` makes the SDK's decoder of server-sent events."""
+
+    def __init__(
+        self, runner: Runner, limiter: Any, given: Mapping[str, Any], new_decoder: Callable[[], Any]
+    ) -> None:
+        self._new_decoder, self._estimates = new_decoder, "cost" not in given
+        if "follow" not in given:
+            self.follower_type = _UsualFollower
+        super().__init__(runner, limiter, {"follow": _THEIRS, "settle": _real_cost, **given})
+
+    async def _arguments_for(
+        self, request: OutgoingRequest[Any], limiter: AnyLimiter
+    ) -> dict[str, Any]:
+        model, estimate = read_request(request.native)
+        request.native.extensions[_ESTIMATE] = estimate
+        arguments = await self._arguments.for_request(
+            self._runner, request.native, lambda: model or request.host()
+        )
+        if self._estimates:
+            limits, tokens = limiter.limits, (estimate or Tokens()).by_limit()
+            # An estimate may be too high, so it is no reason for `CostTooLarge`.
+            arguments["cost"] = {
+                name: min(tokens[name], limit.capacity or 1) if name in tokens else 1
+                for name, limit in limits.items()
+            }
+        return arguments
+
+    async def _hand_over(
+        self, request: OutgoingRequest[Any], turn: Turn, response: Any, head: Head
+    ) -> Body:
+        estimate = request.native.extensions[_ESTIMATE]
+        is_events = "event-stream" in response.headers.get("content-type", "")
+        if estimate is None or not is_events or head.status >= HTTPStatus.MULTIPLE_CHOICES:
+            return await super()._hand_over(request, turn, response, head)
+        meter = StreamMeter(self._new_decoder(), estimate)
+        response.extensions[_TOKENS] = meter.tokens
+        if is_whole := response.is_closed:  # It was made with all of its content.
+            meter.feed(response.content)
+            await _pause_if_refused(meter, turn)
+        body = await super()._hand_over(request, turn, response, head)
+        if not is_whole and self._runner is ASYNC:
+            response.aiter_bytes = partial(_metered_async, response.aiter_bytes, meter, turn, body)
+        elif not is_whole:
+            response.iter_bytes = partial(_metered, response.iter_bytes, meter, turn, body)
+        return body
+
+
+def _real_cost(response: Any) -> dict[str, int] | None:
+    tokens: Tokens | None = None
+    if response.status_code >= HTTPStatus.MULTIPLE_CHOICES:
+        tokens = Tokens()
+    elif _TOKENS in response.extensions:
+        tokens = response.extensions[_TOKENS]()
+    elif response.request.extensions[_ESTIMATE] and hasattr(response, "_content"):
+        tokens = tokens_in_reply(response.content)
+    if tokens is None:
+        return None
+    limits = response.extensions["permit"].limits
+    return {name: count for name, count in tokens.by_limit().items() if name in limits} or None
+
+
+async def _pause_if_refused(meter: StreamMeter, turn: Turn) -> None:
+    if meter.is_refused:
+        meter.is_refused = False
+        await turn.pause(Head.read(HTTPStatus.TOO_MANY_REQUESTS, ()))
+
+
+def _metered(
+    read: Callable[..., Any], meter: StreamMeter, turn: Turn, body: Body, *args: Any, **kwargs: Any
+) -> Iterator[bytes]:
+    for chunk in body.to_its_end(read(*args, **kwargs), body.gathering):
+        meter.feed(chunk)
+        if meter.is_refused:
+            run_blocking(_pause_if_refused(meter, turn))
+        yield chunk
+
+
+async def _metered_async(
+    read: Callable[..., Any], meter: StreamMeter, turn: Turn, body: Body, *args: Any, **kwargs: Any
+) -> AsyncIterator[bytes]:
+    async for chunk in body.to_its_end_async(read(*args, **kwargs), body.gathering):
+        meter.feed(chunk)
+        if meter.is_refused:
+            await _pause_if_refused(meter, turn)
+        yield chunk
