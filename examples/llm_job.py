@@ -1,49 +1,52 @@
-"""An LLM job under requests and tokens a minute: it estimates, calls, and settles.
+"""An LLM job under requests and tokens a minute. One line limits the SDK's client.
 
-This does each step by hand. Under an SDK or an HTTP client, a transport does them with `settle=`,
-and with `follow=` it also counts what others spend on the account: see docs/following.md.
-
-python examples/llm_job.py [REDIS_URL]
+python examples/llm_job.py [REDIS_URL]      It needs the packages openai and httpx2.
 """
 
 import asyncio
+import json
 import sys
 import uuid
 
+import httpx2
+import openai
+
 from distlimit_async import AsyncLimiter, MemoryBackend, RedisBackend, SlidingWindowLog, TokenBucket
+from distlimit_async.integrations import llm
 from distlimit_async.testing import ManualClock
 
 LIMITS = {"requests": SlidingWindowLog(20, 60), "tokens": TokenBucket(10_000, 60)}
-LONGEST_REPLY = 2000
 
 
-async def model(prompt):
-    """Stands in for the API. Returns the tokens that the call used."""
+async def provider(request):
+    """Stands in for the network."""
     await asyncio.sleep(0)
-    return len(prompt.split()) + 200
+    [message] = json.loads(request.content)["messages"]
+    usage = {"prompt_tokens": len(message["content"].split()), "completion_tokens": 200}
+    return httpx2.Response(200, json={"choices": [], "usage": usage})
 
 
-async def ask(limiter, prompt):
-    estimate = len(prompt) // 4 + LONGEST_REPLY
-    # There is no `max_wait`: it would refuse at once a call that a settlement is about to let in.
-    async with limiter.throttle("model", cost={"tokens": estimate}) as permit:
-        used = await model(prompt)
-        await permit.settle({"tokens": used})
-    print(f"   estimated {estimate:,} tokens, used {used}")
-    return used
+async def ask(gpt, prompt):
+    reply = await gpt.chat.completions.create(
+        model="gpt", messages=[{"role": "user", "content": prompt}], max_tokens=2000
+    )
+    return reply.usage.prompt_tokens + reply.usage.completion_tokens
 
 
 async def show(backend, clock):
+    network = httpx2.AsyncClient(transport=httpx2.MockTransport(provider))
     limiter = AsyncLimiter(LIMITS, backend, name="llm")
-    prompts = [f"Summarise chapter {n}: " + "and so on " * 2 * n for n in range(1, 21)]
+
+    gpt = llm.limit(openai.AsyncOpenAI(api_key="your key", http_client=network), limiter)
 
     print("20 calls start at once, under 20 requests and 10,000 tokens a minute.")
+    prompts = [f"Summarise chapter {n}: " + "and so on " * 2 * n for n in range(1, 21)]
 
     # Only four estimates fit in the bucket, so the other calls wait. The clock stands still:
     # what lets them in is the tokens that each settlement gives back.
     async with asyncio.timeout(30):
-        used = sum(await asyncio.gather(*(ask(limiter, prompt) for prompt in prompts)))
-    decision = await limiter.peek("model")
+        used = sum(await asyncio.gather(*(ask(gpt, prompt) for prompt in prompts)))
+    decision = await limiter.peek("gpt")
     assert decision.limits["tokens"].remaining == 10_000 - used
 
     print(
@@ -52,7 +55,7 @@ async def show(backend, clock):
     )
     assert (decision.limit_name, decision.retry_after) == ("requests", 60)
     clock.advance(60)
-    assert await limiter.try_acquire("model", cost={"tokens": 10_000})
+    assert await limiter.try_acquire("gpt", cost={"tokens": 10_000})
 
 
 async def main(url=None):

@@ -1,4 +1,4 @@
-"""Replay a trace of LLM calls through the openai SDK. docs/following.md gives the method."""
+"""Replay a trace of LLM calls through the openai SDK. docs/calling.md gives the method."""
 
 import argparse
 import json
@@ -12,7 +12,8 @@ from scripts.replay.callers import SETUPS
 from scripts.replay.provider import Arrival
 from tests.support.servers import Server
 
-PAGE, PICTURE = ROOT / "docs" / "following.md", ROOT / "docs" / "images" / "replay.png"
+PAGE, PICTURE = ROOT / "docs" / "calling.md", ROOT / "docs" / "images" / "replay.png"
+COMPARED = "usage-shared"
 SPEEDS = [speed for speed in range(1, 61) if 60 % speed == 0]  # A minute is whole seconds.
 
 
@@ -21,28 +22,38 @@ def main(arguments: list[str] | None = None) -> None:
     add = parser.add_argument
     add("trace", type=Path, help=f"a CSV file with the columns {', '.join(trace.COLUMNS)}")
     add("--setups", nargs="+", choices=SETUPS, default=list(SETUPS), help="(default: all)")
+    add(
+        "--accounts",
+        nargs="+",
+        choices=trace.ACCOUNTS,
+        help=f"(default: all for llm, else {COMPARED})",
+    )
+    add("--skip", type=float, default=0, help="minutes of the trace to leave out first")
     add("--minutes", type=float, default=10, help="how much of the trace (default: 10)")
     add("--speed", type=int, choices=SPEEDS, default=20, help="(default: 20)")
     add("--logs", type=Path, help="keep each run's log in this folder, and reuse those there")
     add("--write", action="store_true", help="update the table and the picture in docs/")
     args = parser.parse_args(arguments)
     try:
-        calls = trace.read(args.trace, args.minutes)
+        calls = trace.read(args.trace, args.minutes, args.skip)
     except (OSError, ValueError) as error:
         parser.error(f"cannot replay {args.trace}: {error}")
     quota = trace.quota_for(calls, args.speed)
 
     logs = {}
     with Server() as server:
-        for setup in dict.fromkeys(args.setups):
-            name = f"{args.trace.stem}-{len(calls)}-calls-{args.speed}x-{setup}.json"
-            if args.logs and (args.logs / name).exists():
-                logs[setup] = [Arrival(*row) for row in json.loads((args.logs / name).read_text())]
-                continue
-            logs[setup] = experiment.run(setup, calls, quota, server.url)
-            if args.logs:
-                args.logs.mkdir(parents=True, exist_ok=True)
-                (args.logs / name).write_text(json.dumps(logs[setup]))
+        for setup in args.setups:
+            for account in args.accounts or (trace.ACCOUNTS if setup == "llm" else [COMPARED]):
+                stretch = f"{args.trace.stem}-{args.skip:g}-{len(calls)}-calls-{args.speed}x"
+                kept = args.logs and args.logs / f"{stretch}-{setup}-{account}.json"
+                if kept and kept.exists():
+                    log = [Arrival(*row) for row in json.loads(kept.read_text())]
+                else:
+                    log = experiment.run(setup, trace.ACCOUNTS[account], calls, quota, server.url)
+                if kept:
+                    kept.parent.mkdir(parents=True, exist_ok=True)
+                    kept.write_text(json.dumps(log))
+                logs[setup, account] = log
         machine = report.machine(server.url)
 
     text = (

@@ -13,50 +13,26 @@ from typing import Any
 
 import httpx2
 
-from scripts.replay.trace import CHARACTERS_A_TOKEN, OTHERS_SHARE, OUTPUT_GUESS, Call, Quota
+from scripts.replay.trace import CHARACTERS_A_TOKEN, MAX_TOKENS, Call, Quota
 
-HEADROOM = 0.15
-SETUPS = {
-    "sdk": "The SDK's own retries",
-    "peer": "throttled-py's GCRA",
-    "plain": "The transport",
-    "follow": "With `follow` and `settle`",
-    "headroom": f"With those and `headroom={HEADROOM}`",
-}
+SETUPS = {"llm": "`llm.limit`", "sdk": "The SDK's own retries", "peer": "throttled-py's GCRA"}
+PROCESSES = 4
+OUTPUT_GUESS = 256  # for the peer, which cannot settle
 
 
 def messages(tokens: int) -> list[dict[str, str]]:
     return [{"role": "user", "content": "x" * CHARACTERS_A_TOKEN * tokens}]
 
 
-def estimate(request: httpx2.Request) -> dict[str, int]:
-    [message] = json.loads(request.content)["messages"]
-    return {"tokens": len(message["content"]) // CHARACTERS_A_TOKEN + OUTPUT_GUESS}
-
-
-def real_cost(response: httpx2.Response) -> dict[str, int]:
-    if response.status_code == 429:
-        return {"requests": 0, "tokens": 0}
-    return {"tokens": response.json()["usage"]["total_tokens"]}
-
-
-def with_transport(setup: str, quota: Quota, redis_url: str) -> dict[str, Any]:
+def limited(client: Any, quota: Quota, redis_url: str, name: str) -> Any:
     from distlimit_async import AsyncLimiter, RedisBackend, TokenBucket
-    from distlimit_async.integrations.httpx import RateLimitedTransport
+    from distlimit_async.integrations import llm
 
     limits = {
         "requests": TokenBucket(quota.requests, quota.minute),
         "tokens": TokenBucket(quota.tokens, quota.minute),
     }
-    backend = RedisBackend(redis_url, timeout=10)
-    limiter = AsyncLimiter(limits, backend, name=setup, max_wait=3600, max_waiters=100_000)
-    options: dict[str, Any] = {}
-    if setup != "plain":
-        options = {"follow": {name: name for name in limits}, "settle": real_cost}
-    if setup == "headroom":
-        options["headroom"] = HEADROOM
-    network = httpx2.AsyncHTTPTransport(trust_env=False)
-    return {"transport": RateLimitedTransport(limiter, network, cost=estimate, **options)}
+    return llm.limit(client, AsyncLimiter(limits, RedisBackend(redis_url, timeout=10), name=name))
 
 
 def with_peer(quota: Quota, redis_url: str) -> dict[str, Any]:
@@ -69,7 +45,9 @@ def with_peer(quota: Quota, redis_url: str) -> dict[str, Any]:
     async def wait(request: httpx2.Request) -> None:
         async with in_order:
             await requests("requests", 1, timeout=3600)
-            await tokens("tokens", estimate(request)["tokens"], timeout=3600)
+            [message] = json.loads(request.content)["messages"]
+            estimate = len(message["content"]) // CHARACTERS_A_TOKEN + OUTPUT_GUESS
+            await tokens("tokens", estimate, timeout=3600)
 
     return {"event_hooks": {"request": [wait]}}
 
@@ -77,22 +55,25 @@ def with_peer(quota: Quota, redis_url: str) -> dict[str, Any]:
 async def caller(
     setup: str, quota: Quota, calls: list[Call], url: str, redis_url: str
 ) -> AsyncIterator[None]:
-    """Once it is sent the time to start, makes each call at its own time."""
+    """Once it is sent the time to start, makes each call at its own time, and streams half."""
     import openai
 
-    options = {}
-    if setup == "peer":
-        options = with_peer(quota, redis_url)
-    elif setup != "sdk":
-        options = with_transport(setup, quota, redis_url)
+    options = with_peer(quota, redis_url) if setup == "peer" else {}
     http_client = httpx2.AsyncClient(trust_env=False, **options)
     client = openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="unused", http_client=http_client)
+    if setup == "llm":
+        client = limited(client, quota, redis_url, name=url.rpartition(":")[2])
     create = client.chat.completions.create  # The SDK imports much on first use.
 
     async def make(call: Call) -> None:
         headers = {"call": str(call.number), "output": str(call.output)}
+        ask = {"model": "stand-in", "messages": messages(call.input), "max_tokens": MAX_TOKENS}
         with suppress(openai.RateLimitError):
-            await create(model="stand-in", messages=messages(call.input), extra_headers=headers)
+            if call.number // PROCESSES % 2:
+                async for _ in await create(**ask, stream=True, extra_headers=headers):
+                    pass
+            else:
+                await create(**ask, extra_headers=headers)
 
     start = yield
     async with asyncio.TaskGroup() as tasks:
@@ -102,10 +83,10 @@ async def caller(
     yield
 
 
-async def other_client(quota: Quota, typical: Call, url: str) -> AsyncIterator[None]:
+async def other_client(gap: float, typical: Call, url: str) -> AsyncIterator[None]:
     """Sends typical calls at a steady pace until it is killed, with no limiter and no retries."""
-    gap = quota.minute * (typical.input + typical.output) / (OTHERS_SHARE * quota.tokens)
-    body, headers = {"messages": messages(typical.input)}, {"output": str(typical.output)}
+    body = {"messages": messages(typical.input), "max_tokens": MAX_TOKENS}
+    headers = {"output": str(typical.output)}
     client = httpx2.AsyncClient(base_url=url, headers=headers, trust_env=False, timeout=60)
     start = yield
     async with asyncio.TaskGroup() as tasks:

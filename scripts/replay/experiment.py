@@ -15,12 +15,12 @@ from scripts.benchmark import pictures
 from scripts.benchmark.report import table
 from scripts.benchmark.worker import Worker
 from scripts.replay import provider
-from scripts.replay.callers import SETUPS, caller, other_client
+from scripts.replay.callers import PROCESSES, SETUPS, caller, other_client
 from scripts.replay.provider import Arrival
-from scripts.replay.trace import Call, Quota
+from scripts.replay.trace import ACCOUNTS, MAX_TOKENS, OTHERS_SHARE, Account, Call, Quota
 from tests.web.live import uvicorn
 
-PROCESSES = 4
+Run = tuple[str, str]  # the names of a setup and an account
 
 
 class Figures(NamedTuple):
@@ -32,17 +32,27 @@ class Figures(NamedTuple):
     others_refused: float
 
 
-def run(setup: str, calls: list[Call], quota: Quota, redis_url: str) -> list[Arrival]:
+def run(
+    setup: str, account: Account, calls: list[Call], quota: Quota, redis_url: str
+) -> list[Arrival]:
     """The provider's log, with its times in seconds of the trace."""
     inputs, outputs = [call.input for call in calls], [call.output for call in calls]
     typical = Call(0, 0, max(1, round(statistics.mean(inputs))), round(statistics.mean(outputs)))
     with ExitStack() as stack:
-        url = stack.enter_context(uvicorn(f"{provider.__name__}:site", QUOTA=json.dumps(quota)))
+        settings = {
+            "QUOTA": json.dumps(quota),
+            "COUNTS_MAX_TOKENS": json.dumps(account.counts_max_tokens),
+        }
+        url = stack.enter_context(uvicorn(f"{provider.__name__}:site", **settings))
         ours = []
         for n in range(PROCESSES):
             job = caller, setup, quota, calls[n::PROCESSES], url, redis_url
             ours.append(stack.enter_context(Worker(*job, peer=setup == "peer")))
-        everybody = [*ours, stack.enter_context(Worker(other_client, quota, typical, url))]
+        everybody = [*ours]
+        if account.is_shared:
+            cost = typical.input + (MAX_TOKENS if account.counts_max_tokens else typical.output)
+            gap = quota.minute * cost / (OTHERS_SHARE * quota.tokens)
+            everybody.append(stack.enter_context(Worker(other_client, gap, typical, url)))
         for worker in everybody:
             worker.send()
         for worker in everybody:
@@ -81,27 +91,43 @@ def _served_tokens(log: Sequence[Arrival]) -> int:
     return sum(each.tokens for each in log if each.served)
 
 
-def as_table(logs: Mapping[str, Sequence[Arrival]], calls: list[Call], quota: Quota) -> str:
-    head = ["", "429s", "Quota used", "Median wait", "p99 wait", "Calls that failed"]
+def _described(account: str) -> list[str]:
+    counts_max_tokens, is_shared = ACCOUNTS[account]
+    return ["`max_tokens`" if counts_max_tokens else "usage", "shared" if is_shared else "alone"]
+
+
+def as_table(logs: Mapping[Run, Sequence[Arrival]], calls: list[Call], quota: Quota) -> str:
+    head = [
+        "",
+        "Counted",
+        "Account",
+        "429s",
+        "Quota used",
+        "Median wait",
+        "p99 wait",
+        "Calls that failed",
+    ]
     rows = []
-    for setup, log in logs.items():
+    for (setup, account), log in logs.items():
         each = figures(log, calls, quota)
         waits = f"{each.median_wait:.1f} s", f"{each.p99_wait:.1f} s"
         shares = f"{each.refused:.1%}", f"{each.used:.1%}"
+        others = f"{each.others_refused:.1%}" if ACCOUNTS[account].is_shared else ""
         rows.append(
-            [SETUPS[setup], *shares, *waits, f"{each.failed:,}", f"{each.others_refused:.1%}"]
+            [SETUPS[setup], *_described(account), *shares, *waits, f"{each.failed:,}", others]
         )
     return table([*head, "The other client's 429s"], rows)
 
 
-def draw(logs: Mapping[str, Sequence[Arrival]], quota: Quota, path: Path) -> None:
-    """A column for each setup: what the provider had left, and what became of our requests."""
+def draw(logs: Mapping[Run, Sequence[Arrival]], quota: Quota, path: Path) -> None:
+    """A column for each run: what the provider had left, and what became of our requests."""
     whole, panels = pictures.figure((12, 4.6), 2, len(logs), sharex=True, sharey="row")
-    for column, (setup, log) in enumerate(logs.items()):
+    for column, ((setup, account), log) in enumerate(logs.items()):
         above, below = panels[column], panels[len(logs) + column]
         left = [100 * each.tokens_left / quota.tokens for each in log]
         above.plot([each.time / 60 for each in log], left, color=pictures.GREEN, linewidth=0.8)
-        above.set_title(SETUPS[setup].replace("`", ""), size=9)
+        title = f"{SETUPS[setup]}\n{', '.join(_described(account))}"
+        above.set_title(title.replace("`", ""), size=9)
         ours = [each for each in log if each.call is not None]
         series = [[each.time / 60 for each in ours if each.served is ok] for ok in (True, False)]
         minutes = range(math.ceil(log[-1].time / 60) + 1)

@@ -1,7 +1,9 @@
 """A stand-in for OpenAI's chat endpoint. It keeps its own limits, with no code of this library.
 
 A call needs one request and its input tokens to be let in. Its output is charged when it has been
-generated, fit or not. The headers tell how things stood on its arrival, so they are always late.
+generated, fit or not. Or, as OpenAI does, it charges `max_tokens` with the input and gives none
+back. A stream tells no usage, as none is asked for. The headers tell how things stood on its
+arrival, so they are always late.
 """
 
 import asyncio
@@ -9,16 +11,18 @@ import json
 import math
 import os
 import time
+from collections.abc import AsyncIterator
 from typing import NamedTuple
 
 from starlette.applications import Starlette
 from starlette.requests import Request
-from starlette.responses import JSONResponse
+from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
 from scripts.replay.trace import CHARACTERS_A_TOKEN, Quota
 
 FIRST_TOKEN, EACH_TOKEN = 0.3, 0.02  # seconds of the trace
+TOKENS_AN_EVENT = 50  # A real stream has one, but this one runs many times as fast.
 REFUSAL = {"error": {"message": "Rate limit reached", "code": "rate_limit_exceeded"}}
 
 
@@ -67,26 +71,43 @@ def completion(input: int, output: int) -> dict:
 
 
 def site() -> Starlette:
-    """Enforces $QUOTA. A request's headers say which call it is, and how long its reply."""
+    """Enforces $QUOTA, by $COUNTS_MAX_TOKENS. A request's headers give its number and output."""
     quota, log = Quota(*json.loads(os.environ["QUOTA"])), []
     requests = Bucket("requests", quota.requests, quota.minute)
     tokens = Bucket("tokens", quota.tokens, quota.minute)
 
-    async def complete(request: Request) -> JSONResponse:
-        [message] = (await request.json())["messages"]
-        input = len(message["content"]) // CHARACTERS_A_TOKEN
+    counts_max_tokens = json.loads(os.environ["COUNTS_MAX_TOKENS"])
+
+    async def generate(output: int) -> None:
+        await asyncio.sleep(EACH_TOKEN * output / quota.speed)
+        tokens.take(0 if counts_max_tokens else output)
+
+    async def events(output: int) -> AsyncIterator[str]:
+        for sent in range(0, output, TOKENS_AN_EVENT):
+            await generate(count := min(TOKENS_AN_EVENT, output - sent))
+            choice = {"index": 0, "delta": {"content": "x" * CHARACTERS_A_TOKEN * count}}
+            yield f"data: {json.dumps({'choices': [choice]})}\n\n"
+        yield "data: [DONE]\n\n"
+
+    async def complete(request: Request) -> Response:
+        ask = await request.json()
+        input = len(ask["messages"][0]["content"]) // CHARACTERS_A_TOKEN
         output, call = int(request.headers["output"]), request.headers.get("call")
-        if not (wait := max(requests.wait_for(1), tokens.wait_for(input))):
+        at_once = input + ask["max_tokens"] if counts_max_tokens else input
+        if not (wait := max(requests.wait_for(1), tokens.wait_for(at_once))):
             requests.take(1)
-            tokens.take(input)
+            tokens.take(at_once)
         number = None if call is None else int(call)
-        log.append(Arrival(time.monotonic(), number, not wait, input + output, tokens.left))
+        cost = at_once if counts_max_tokens else input + output
+        log.append(Arrival(time.monotonic(), number, not wait, cost, tokens.left))
         headers = requests.headers() | tokens.headers()
         if wait:
             headers["retry-after-ms"] = str(math.ceil(wait * 1000))
             return JSONResponse(REFUSAL, 429, headers)
-        await asyncio.sleep((FIRST_TOKEN + EACH_TOKEN * output) / quota.speed)
-        tokens.take(output)
+        await asyncio.sleep(FIRST_TOKEN / quota.speed)
+        if ask.get("stream"):
+            return StreamingResponse(events(output), 200, headers, "text/event-stream")
+        await generate(output)
         return JSONResponse(completion(input, output), 200, headers)
 
     async def read_log(request: Request) -> JSONResponse:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 COLUMNS = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
 CHARACTERS_A_TOKEN = 4
-OUTPUT_GUESS = 256
-OTHERS_SHARE = 0.3
+MAX_TOKENS = 1000  # which every call asks for; the trace's longest replies have as many
+OTHERS_SHARE = 0.2
 
 
 class Call(NamedTuple):
@@ -30,8 +30,23 @@ class Quota(NamedTuple):
         return 60 / self.minute
 
 
-def read(path: Path, minutes: float) -> list[Call]:
-    """The calls of the file's first minutes."""
+class Account(NamedTuple):
+    """What the provider counts, and whether another client draws on the same quota."""
+
+    counts_max_tokens: bool
+    is_shared: bool
+
+
+ACCOUNTS = {
+    "usage": Account(False, False),
+    "usage-shared": Account(False, True),
+    "max_tokens": Account(True, False),
+    "max_tokens-shared": Account(True, True),
+}
+
+
+def read(path: Path, minutes: float, skip: float = 0) -> list[Call]:
+    """The calls of some minutes of the file, after those that are skipped."""
     with path.open(newline="", encoding="utf-8") as file:
         reader = csv.DictReader(file, restval="")
         if not set(COLUMNS) <= set(reader.fieldnames or ()):
@@ -40,6 +55,7 @@ def read(path: Path, minutes: float) -> list[Call]:
             (datetime.fromisoformat(time), int(input), int(output))
             for time, input, output in ([row[name] for name in COLUMNS] for row in reader)
         )
+    rows = [row for row in rows if (row[0] - rows[0][0]).total_seconds() >= skip * 60]
     calls = [Call(n, (row[0] - rows[0][0]).total_seconds(), *row[1:]) for n, row in enumerate(rows)]
     calls = [call for call in calls if call.time < minutes * 60]
     if not calls or not calls[-1].time:
@@ -51,6 +67,6 @@ def quota_for(calls: list[Call], speed: int) -> Quota:
     """Tokens for the mean demand, which is too few once the other client has had its share."""
     minutes = calls[-1].time / 60
     costs = [call.input + call.output for call in calls]
-    largest = max(call.input for call in calls) + OUTPUT_GUESS
+    largest = max(call.input for call in calls) + MAX_TOKENS
     tokens = max(round(sum(costs) / minutes), largest)
     return Quota(max(1, round(1.5 * len(calls) / minutes)), tokens, 60 // speed)

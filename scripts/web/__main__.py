@@ -4,7 +4,7 @@ import argparse
 
 from scripts.benchmark import report
 from scripts.benchmark.worker import ROOT
-from scripts.web import adaptive, drf_overhead, flask_overhead, overhead, sdk
+from scripts.web import adaptive, drf_overhead, flask_overhead, llm_overhead, overhead, sdk
 from tests.support.servers import Server
 
 DOCS = ROOT / "docs"
@@ -14,6 +14,7 @@ SECTIONS = {
     "flask": (flask_overhead.measure, DOCS / "benchmarks.md"),
     "drf": (drf_overhead.measure, DOCS / "benchmarks.md"),
     "adaptive": (adaptive.measure, DOCS / "adaptive.md"),
+    "llm": (llm_overhead.measure, DOCS / "calling.md"),
     "openai": (sdk.measure, DOCS / "calling.md"),
 }
 
