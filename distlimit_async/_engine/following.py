@@ -29,8 +29,8 @@ def floors_for(permit: Permit, reports: Mapping[str, Report], headroom: float = 
         return Floors(tier, changes)
     for index, (_, name, strategy, _) in enumerate(tier.policy.limits):
         report = reports.get(name)
-        if report is None or isinstance(strategy, SpecialAmount):  # It has no capacity to go by.
-            continue
+        if report is None or isinstance(strategy, SpecialAmount) or strategy.is_leased:
+            continue  # A special amount has no capacity to go by, and slots are not a quota.
         used = strategy.capacity - report.remaining + round(strategy.capacity * headroom)
         if used > 0:
             key, receipt = call.keys[index], answer.receipt(index)

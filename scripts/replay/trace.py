@@ -9,6 +9,7 @@ COLUMNS = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
 CHARACTERS_A_TOKEN = 4
 MAX_TOKENS = 1000  # which every call asks for; the trace's longest replies have as many
 OTHERS_SHARE = 0.2
+_SHARE_OF_DEMAND = 0.8
 
 
 class Call(NamedTuple):
@@ -64,9 +65,9 @@ def read(path: Path, minutes: float, skip: float = 0) -> list[Call]:
 
 
 def quota_for(calls: list[Call], speed: int) -> Quota:
-    """Tokens for the mean demand, which is too few once the other client has had its share."""
+    """Too few tokens for the mean demand, so that calls have to wait on every account."""
     minutes = calls[-1].time / 60
     costs = [call.input + call.output for call in calls]
     largest = max(call.input for call in calls) + MAX_TOKENS
-    tokens = max(round(sum(costs) / minutes), largest)
+    tokens = max(round(_SHARE_OF_DEMAND * sum(costs) / minutes), largest)
     return Quota(max(1, round(1.5 * len(calls) / minutes)), tokens, 60 // speed)

@@ -33,3 +33,16 @@ async def released(limiter, key):
     async with asyncio.timeout(30):
         while await slots_in_use(limiter, key):
             await asyncio.sleep(0.001)
+
+
+async def until(is_so):
+    async with asyncio.timeout(30):
+        while not is_so():
+            await asyncio.sleep(0.001)
+
+
+async def comes_to(value, function, *arguments):
+    """Wait until an async function gives this value, which a task or a finalizer brings about."""
+    async with asyncio.timeout(30):
+        while await function(*arguments) != value:
+            await asyncio.sleep(0.001)

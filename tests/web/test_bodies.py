@@ -9,10 +9,9 @@ import pytest
 from distlimit_async import AsyncLimiter, Concurrency, Limiter
 from distlimit_async.integrations.httpx import limit
 from tests.web.clients import HOST
-from tests.web.limiters import ONE_SLOT, done, slots_in_use
+from tests.web.limiters import ONE_SLOT, comes_to, done, slots_in_use, until
 from tests.web.test_following import ESTIMATE, JSON, LIMITS, left, real_cost, tokens_left, usage
 from tests.web.test_limit import close, kinds, libraries, new_client
-from tests.web.test_pausing import _is, until
 
 EVENTS = {"Content-Type": "text/event-stream"}
 
@@ -33,7 +32,7 @@ async def test_a_stream_is_settled_once_at_its_end(client, provider, ending):
     if ending == "read":
         assert await done(read()) == b"hello"
     await done(close())
-    await until(lambda: _is(tokens_left(limiter), 9960))
+    await comes_to(9960, tokens_left, limiter)
     assert calls == [1]
 
 
@@ -88,7 +87,7 @@ async def test_a_slot_is_renewed_only_while_somebody_reads(client, provider, clo
     if is_read:
         blocks = client.limiter_type is Limiter
         reading = asyncio.ensure_future(asyncio.to_thread(read) if blocks else read())
-        await asyncio.wait([reading], timeout=0.1)  # It is waiting for the body by then.
+        await asyncio.wait([reading], timeout=0.3)  # It is waiting for the body by then.
     for _ in range(60):
         clock.advance(1)
         await done(limiter.peek(HOST))  # In process it is a call that renews.
@@ -118,7 +117,7 @@ async def test_a_stream_that_is_cut_or_left_frees_its_slot(library, kind, provid
                     break
     except (httpx.RemoteProtocolError, httpx2.RemoteProtocolError):
         assert ending == "cut"
-    await until(lambda: _is(slots_in_use(limiter, HOST), 0))
+    await comes_to(0, slots_in_use, limiter, HOST)
     await close(client)
 
 

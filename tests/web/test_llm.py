@@ -14,8 +14,7 @@ from distlimit_async.integrations import llm
 from distlimit_async.integrations._llm.estimate import Tokens
 from distlimit_async.integrations._llm.meter import StreamMeter
 from tests.web.clients import HOST, NO_CERTIFICATES
-from tests.web.limiters import done
-from tests.web.test_pausing import _is, until
+from tests.web.limiters import comes_to, done
 
 LIMITS = dict.fromkeys(("requests", "tokens", "input", "output"), "10000/minute")
 ASK = {"model": "m", "max_tokens": 500, "messages": [{"role": "user", "content": "four" * 100}]}
@@ -188,7 +187,7 @@ async def test_a_stream_that_is_cut_short_costs_what_it_has_sent(sdks, provider)
     provider.answer(stream(*MESSAGE_EVENTS[:3], **{"Content-Length": "9999"}))
     with pytest.raises(Exception, match=r"(?i)complete|connection"):
         await sdks.items(sdks("Anthropic").messages.create(**ASK, stream=True))
-    await until(lambda: _is(sdks.used(), [1, 97, 90, 7]))
+    await comes_to([1, 97, 90, 7], sdks.used)
 
 
 @pytest.mark.parametrize(
@@ -280,6 +279,18 @@ async def test_the_original_stays_unlimited_and_open_and_twice_charges_once(sdks
     gc.collect()
     await done(original.chat.completions.create(**ASK))
     await done(original.close())
+    assert await sdks.used() == SETTLED
+
+
+async def test_limiters_with_other_limits_add_up(sdks, provider):
+    kind = type(sdks.limiter)
+    others = kind({"requests": Concurrency(9), "output": "900/day"}), kind("9/day")
+    client = llm.limit(llm.limit(sdks(), others[0]), others[1])
+    provider.answer(stream(chunk(usage=CHAT_USAGE), **{"x-ratelimit-remaining-requests": "8"}))
+    sdks.limiter.update({"requests": "9/minute"})
+    await sdks.items(client.chat.completions.create(**ASK, stream=True))
+    usages = [await done(each.usage("m")) for each in others]
+    assert [[each.used for each in usage.values()] for usage in usages] == [[0, 30], [1]]
     assert await sdks.used() == SETTLED
 
 

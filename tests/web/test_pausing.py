@@ -6,14 +6,8 @@ import pytest
 
 from distlimit_async import Concurrency, RateLimitExceeded, TokenBucket
 from tests.web.clients import HOST
-from tests.web.limiters import done, queued
+from tests.web.limiters import comes_to, done, queued, until
 from tests.web.test_clients import spent
-
-
-async def until(is_so):
-    async with asyncio.timeout(30):
-        while not await done(is_so()):
-            await asyncio.sleep(0.001)
 
 
 def host_and_all(request):
@@ -109,8 +103,11 @@ async def test_requests_that_a_pool_has_held_up_do_not_leave_together(client, pr
     sends = []
     for count in range(1, 5):
         sends.append(asyncio.create_task(client.send("/slow")))
-        await until(lambda count=count: _is(slots_taken(), count))
+        await comes_to(count, slots_taken)
         await until(lambda: provider.bodies)
+        await asyncio.wait(
+            sends, timeout=0.3 if count == 4 else 0
+        )  # It has noted its time by then.
         clock.advance(1)
     provider.may_finish.set()
     for sent in 2, 3:
@@ -123,7 +120,3 @@ async def test_requests_that_a_pool_has_held_up_do_not_leave_together(client, pr
         clock.advance(1)
     assert [reply.status for reply in await asyncio.gather(*sends)] == [200] * 4
     assert await slots_taken() == 0
-
-
-async def _is(awaitable, value):
-    return await awaitable == value

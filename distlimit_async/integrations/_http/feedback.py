@@ -127,13 +127,16 @@ class Settler:
     async def settle(self, permit: Permit, response: object, *, may_defer: bool = False) -> bool:
         """With `may_defer`, return False if the function needs a body that is yet to be read."""
         try:
-            if (cost := await self._runner.call(self._function, response)) is not None:
+            if (cost := await self._real_cost(permit, response)) is not None:
                 await self._runner.call(permit.settle, cost)
         except Exception as error:  # The caller must still get the reply.
             if may_defer and type(error).__name__ == "ResponseNotRead":  # of httpx or httpx2
                 return False
             _log.warning("settle failed, so the call keeps its estimate", exc_info=True)
         return True
+
+    async def _real_cost(self, permit: Permit, response: object) -> Any:
+        return await self._runner.call(self._function, response)
 
 
 def _quoted(names: Collection[str]) -> str:

@@ -4,12 +4,13 @@ import re
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from functools import partial
 from http import HTTPStatus
-from typing import Any
+from typing import Any, cast
 
+from distlimit_async import Permit
 from distlimit_async._core.stepping import run_blocking
 from distlimit_async.integrations._http.body import Body
 from distlimit_async.integrations._http.client import OutgoingRequest, Pacer
-from distlimit_async.integrations._http.feedback import Follower
+from distlimit_async.integrations._http.feedback import Follower, Settler
 from distlimit_async.integrations._http.head import Head
 from distlimit_async.integrations._http.quotas import Quota
 from distlimit_async.integrations._http.runners import ASYNC, AnyLimiter, Runner
@@ -43,6 +44,13 @@ class _UsualFollower(Follower):
         return _AROUND_A_NAME.sub("", quota.name) == theirs
 
 
+class _TokenSettler(Settler):
+    async def _real_cost(self, permit: Permit, response: object) -> dict[str, int] | None:
+        tokens: Tokens | None = self._function(response)
+        counts = {} if tokens is None else tokens.by_limit()
+        return {name: count for name, count in counts.items() if name in permit.limits} or None
+
+
 class ModelPacer(Pacer):
     """`new_decoder` makes the SDK's decoder of server-sent events."""
 
@@ -52,7 +60,9 @@ class ModelPacer(Pacer):
         self._new_decoder, self._estimates = new_decoder, "cost" not in given
         if "follow" not in given:
             self.follower_type = _UsualFollower
-        super().__init__(runner, limiter, {"follow": _THEIRS, "settle": _real_cost, **given})
+        super().__init__(runner, limiter, {"follow": _THEIRS, **given})
+        if "settle" not in given:
+            self._settler = _TokenSettler(runner, _tokens_in)
 
     async def _arguments_for(
         self, request: OutgoingRequest[Any], limiter: AnyLimiter
@@ -91,18 +101,17 @@ class ModelPacer(Pacer):
         return body
 
 
-def _real_cost(response: Any) -> dict[str, int] | None:
-    tokens: Tokens | None = None
+def _tokens_in(response: Any) -> Tokens | None:
     if response.status_code >= HTTPStatus.MULTIPLE_CHOICES:
-        tokens = Tokens()
-    elif _TOKENS in response.extensions:
-        tokens = response.extensions[_TOKENS]()
-    elif response.request.extensions[_ESTIMATE] and hasattr(response, "_content"):
-        tokens = tokens_in_reply(response.content)
-    if tokens is None:
-        return None
-    limits = response.extensions["permit"].limits
-    return {name: count for name, count in tokens.by_limit().items() if name in limits} or None
+        return Tokens()
+    if metered := response.extensions.get(_TOKENS):
+        return cast(Tokens | None, metered())
+    is_read = hasattr(response, "_content")
+    return (
+        tokens_in_reply(response.content)
+        if is_read and response.request.extensions[_ESTIMATE]
+        else None
+    )
 
 
 async def _pause_if_refused(meter: StreamMeter, turn: Turn) -> None:
