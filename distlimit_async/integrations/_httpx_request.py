@@ -1,6 +1,6 @@
 """An outgoing request of httpx or httpx2, async or blocking."""
 
-import importlib
+import sys
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, partial
@@ -28,6 +28,8 @@ class _Request(OutgoingRequest[Any]):
     def __init__(self, request: Any, transport: Any) -> None:
         self.native = request
         self._transport = transport
+        library = library_of(request)
+        self.tells_turn = type(transport) in (library.HTTPTransport, library.AsyncHTTPTransport)
 
     def host(self) -> str:
         host: str = self.native.url.host
@@ -36,7 +38,7 @@ class _Request(OutgoingRequest[Any]):
     def is_repeatable(self) -> bool:
         return isinstance(self.native.stream, library_of(self.native).ByteStream)
 
-    def was_never_sent(self, error: Exception) -> bool:
+    def was_never_sent(self, error: BaseException) -> bool:
         library = library_of(self.native)
         return isinstance(error, tuple(getattr(library, name) for name in _NO_CONNECTION))
 
@@ -158,4 +160,4 @@ def _stream_type(ours: type, base: type) -> type:
 
 
 def library_of(request: Any) -> ModuleType:
-    return importlib.import_module(type(request.url).__module__.partition(".")[0])
+    return sys.modules[type(request.url).__module__.partition(".")[0]]

@@ -3,13 +3,13 @@
 import asyncio
 import weakref
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import Any, Unpack, cast
 
 from distlimit_async import AsyncLimiter, Decision, Permit
 from distlimit_async.integrations._extras import needs_extra
-from distlimit_async.integrations._http.body import Body
+from distlimit_async.integrations._http.body import Body, unreadable
 from distlimit_async.integrations._http.client import (
     OutgoingRequest,
     Pacer,
@@ -207,6 +207,7 @@ _LEAVING.freeze()
 
 class _Outgoing(OutgoingRequest[ClientResponse]):
     native: ClientRequest
+    tells_turn = True
 
     def __init__(self, request: ClientRequest, handler: ClientHandlerType) -> None:
         self.native = request
@@ -229,10 +230,13 @@ class _Outgoing(OutgoingRequest[ClientResponse]):
         finally:
             traces.remove(trace)
 
-    def was_never_sent(self, error: Exception) -> bool:
+    def was_never_sent(self, error: BaseException) -> bool:
         return isinstance(
             error, ClientConnectorError | ConnectionTimeoutError | ClientHttpProxyError
         )
+
+    def without_body(self, response: ClientResponse) -> AbstractContextManager[None]:
+        return unreadable(response, "read")
 
     def head(self, response: ClientResponse) -> tuple[int, Iterable[tuple[str, str]]]:
         return response.status, response.headers.items()

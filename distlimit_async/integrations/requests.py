@@ -3,7 +3,7 @@
 import copy
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, TypeVar, Unpack, cast
@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 from distlimit_async import Limiter
 from distlimit_async._core.stepping import run_blocking
 from distlimit_async.integrations._extras import needs_extra
-from distlimit_async.integrations._http.body import Body
+from distlimit_async.integrations._http.body import Body, unreadable
 from distlimit_async.integrations._http.client import OutgoingRequest, Pacer
 from distlimit_async.integrations._http.client_options import ClientOptions, takes_client_options
 from distlimit_async.integrations._http.runners import BLOCKING
@@ -155,12 +155,15 @@ class _Outgoing(OutgoingRequest[Response]):
         finally:
             _turns.reset(token)
 
-    def was_never_sent(self, error: Exception) -> bool:
+    def was_never_sent(self, error: BaseException) -> bool:
         cause = error.args[0] if isinstance(error, RequestException) and error.args else None
         if not isinstance(cause, MaxRetryError):
             return False
         # A connection that is refused, and a name that is unknown, are of the first class too.
         return isinstance(cause.reason, ConnectTimeoutError | ProxyError)
+
+    def without_body(self, response: Response) -> AbstractContextManager[None]:
+        return unreadable(response, "iter_content") if self.is_streamed else nullcontext()
 
     def head(self, response: Response) -> tuple[int, Iterable[tuple[str, str]]]:
         return response.status_code, response.headers.items()

@@ -2,12 +2,16 @@
 
 import asyncio
 
+import aiohttp
 import httpx
 import httpx2
 import pytest
+import requests
 
 from distlimit_async import AsyncLimiter, Concurrency, Limiter
+from distlimit_async.integrations.aiohttp import client_middleware
 from distlimit_async.integrations.httpx import limit
+from distlimit_async.integrations.requests import limit as limit_session
 from tests.web.clients import HOST
 from tests.web.limiters import ONE_SLOT, comes_to, done, slots_in_use, until
 from tests.web.test_following import ESTIMATE, JSON, LIMITS, left, real_cost, tokens_left, usage
@@ -78,6 +82,19 @@ async def test_an_error_is_settled_by_its_body_if_that_is_needed(client, provide
     provider.answer((400, JSON, b'{"usage": 7}'))
     assert (await client.send()).text == '{"usage": 7}'
     assert (await tokens_left(limiter), caplog.text.count("settle failed")) == (9993, 0)
+
+
+async def test_settle_does_not_take_an_errors_body_from_a_caller_that_streams(provider):
+    provider.answer(*[(500, JSON, b'{"usage": 7}')] * 2)
+    with limit_session(requests.Session(), Limiter(LIMITS), settle=real_cost) as session:
+        session.trust_env = False
+        assert session.get(provider.url, stream=True, timeout=30).raw.read() == b'{"usage": 7}'
+    middleware = client_middleware(AsyncLimiter(LIMITS), settle=real_cost)
+    async with (
+        aiohttp.ClientSession(middlewares=[middleware]) as session,
+        session.get(provider.url) as response,
+    ):
+        assert await response.content.read() == b'{"usage": 7}'
 
 
 @pytest.mark.parametrize("is_read", [False, True])

@@ -1,11 +1,15 @@
 """`limit(client, limiter)`: whatever route a request takes, it is charged once."""
 
+import asyncio
 import socket
 
 import httpx
 import httpx2
 import pytest
 import requests
+from h2.config import H2Configuration
+from h2.connection import H2Connection
+from h2.events import RequestReceived
 from requests.adapters import HTTPAdapter
 from urllib3 import Retry
 
@@ -14,7 +18,7 @@ from distlimit_async.integrations.httpx import RateLimitedTransport, limit
 from distlimit_async.integrations.requests import RateLimitedAdapter
 from distlimit_async.integrations.requests import limit as limit_session
 from tests.web.clients import HOST, NO_CERTIFICATES
-from tests.web.limiters import done
+from tests.web.limiters import comes_to, done, until
 
 libraries = pytest.mark.parametrize("library", [httpx, httpx2])
 kinds = pytest.mark.parametrize("kind", [AsyncLimiter, Limiter])
@@ -122,6 +126,41 @@ async def test_a_request_that_finds_no_connection_costs_nothing(client):
         with pytest.raises(Exception, match=r"(?i)connect"):
             await client.send()
     assert await used(limiter) == charged != [0, 0]
+
+
+@pytest.mark.parametrize("client", ["httpx", "httpx2", "aiohttp"], indirect=True)
+async def test_nor_does_one_that_is_cancelled_as_it_waits_for_a_connection(client, provider):
+    client.connections = 1
+    limiter = await client.open("9/hour")
+    sent = asyncio.create_task(client.send("/slow"))
+    await until(lambda: provider.bodies)
+    unsent = asyncio.create_task(client.send())
+    await comes_to([2], used, limiter)
+    for task in unsent, sent:
+        task.cancel()
+        await asyncio.wait([task])
+    provider.may_finish.set()
+    assert (await used(limiter), len(provider.bodies)) == ([1], 1)
+
+
+@libraries
+async def test_each_request_on_one_connection_of_http2_counts(library):
+    async def serve(reader, writer):
+        connection = H2Connection(H2Configuration(client_side=False))
+        connection.initiate_connection()
+        while data := await reader.read(65536):
+            for event in connection.receive_data(data):
+                if isinstance(event, RequestReceived):
+                    connection.send_headers(event.stream_id, [(":status", "200")], end_stream=True)
+            writer.write(connection.data_to_send())
+        writer.close()
+
+    limiter = AsyncLimiter({"calls": "9/hour", "slots": Concurrency(2)})
+    client = limit(new_client(library, AsyncLimiter, http1=False, http2=True), limiter)
+    async with await asyncio.start_server(serve, HOST, 0) as server, client:
+        url = f"http://{HOST}:{server.sockets[0].getsockname()[1]}"
+        replies = await asyncio.gather(*(client.get(url) for _ in range(5)))
+    assert ({each.http_version for each in replies}, await used(limiter)) == ({"HTTP/2"}, [5, 0])
 
 
 def test_a_sessions_later_adapters_and_their_own_retries_count(session, provider):

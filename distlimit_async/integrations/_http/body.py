@@ -1,11 +1,31 @@
 """What has to wait for the end of a response's body: its slots, and its settlement."""
 
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 
 from distlimit_async._core.stepping import run_blocking
 from distlimit_async.integrations._http.hold import Hold
 from distlimit_async.integrations._http.runners import Runner
+
+
+class ResponseNotRead(Exception):
+    """A function wants a body that is the caller's to read. httpx raises its own of this name."""
+
+
+@contextmanager
+def unreadable(response: object, method: str) -> Iterator[None]:
+    """Meanwhile, the method that reads the body raises instead."""
+
+    def refuse(*_: object) -> None:
+        raise ResponseNotRead
+
+    members = vars(response)
+    own, members[method] = members.get(method), refuse
+    try:
+        yield
+    finally:
+        del members[method]
+        members.update({method: own} if own else {})
 
 
 class Reads:

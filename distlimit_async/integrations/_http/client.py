@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
-from contextlib import AsyncExitStack
+from contextlib import AbstractContextManager, AsyncExitStack, nullcontext
 from contextvars import ContextVar
 from functools import partial
 from http import HTTPStatus
@@ -37,10 +37,11 @@ class OutgoingRequest(ABC, Generic[Response]):
     Attributes:
         native: The library's own request, which users' functions are given.
         is_streamed: The caller has asked for the response as a stream. Only requests tells.
+        tells_turn: It is sure to tell its turn before it leaves.
     """
 
     native: Any
-    is_streamed = False
+    is_streamed = tells_turn = False
 
     @abstractmethod
     def host(self) -> str:
@@ -55,12 +56,16 @@ class OutgoingRequest(ABC, Generic[Response]):
         """Send it. Tell the turn, if there is one, each time that it is about to `leave`."""
 
     @abstractmethod
-    def was_never_sent(self, error: Exception) -> bool:
+    def was_never_sent(self, error: BaseException) -> bool:
         """Whether this error from `send` means that there was no connection to send it on."""
 
     def leave(self, permit: Permit, response: Any) -> None:
         """Leave the permit on the response, where the caller can find it."""
         response.permit = permit
+
+    def without_body(self, response: Response) -> AbstractContextManager[None]:
+        """Meanwhile, to read a body that the caller may want to stream raises `ResponseNotRead`."""
+        return nullcontext()
 
     @abstractmethod
     def head(self, response: Response) -> tuple[int, Iterable[tuple[str, str]]]:
@@ -150,8 +155,8 @@ class Pacer:
             await turn.take()
             try:
                 response = await request.send(turn)
-            except Exception as error:
-                if request.was_never_sent(error):
+            except BaseException as error:
+                if request.was_never_sent(error) or (request.tells_turn and not turn.has_left):
                     await turn.give_back()
                 raise
             clean_up.push_async_callback(request.discard, response)
@@ -177,7 +182,8 @@ class Pacer:
         """Do now what cannot wait for the body, and the rest at its end."""
         permit, is_to_settle = turn.permit, self._settler is not None
         if head.status >= HTTPStatus.BAD_REQUEST:  # Callers often raise, and never close it.
-            is_to_settle = not await self._settle_and_follow(permit, response, may_defer=True)
+            with request.without_body(response):
+                is_to_settle = not await self._settle_and_follow(permit, response, may_defer=True)
             await turn.release()
         elif permit._floors and (head.is_stream or request.is_streamed or not is_to_settle):
             await permit._floors.apply()

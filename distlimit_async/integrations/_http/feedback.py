@@ -9,6 +9,7 @@ from typing import Any
 from distlimit_async import LeakyBucket, Permit, TokenBucket
 from distlimit_async._engine.floors import Floors
 from distlimit_async._engine.following import Report, floors_for
+from distlimit_async.integrations._http.body import ResponseNotRead
 from distlimit_async.integrations._http.head import Head
 from distlimit_async.integrations._http.headroom import Headroom
 from distlimit_async.integrations._http.quotas import Quota
@@ -130,7 +131,7 @@ class Settler:
             if (cost := await self._real_cost(permit, response)) is not None:
                 await self._runner.call(permit.settle, cost)
         except Exception as error:  # The caller must still get the reply.
-            if may_defer and type(error).__name__ == "ResponseNotRead":  # of httpx or httpx2
+            if may_defer and type(error).__name__ == ResponseNotRead.__name__:
                 return False
             _log.warning("settle failed, so the call keeps its estimate", exc_info=True)
         return True

@@ -25,7 +25,7 @@ class Turn:
     hold: Hold | None = None
     _taken_at: int
     _streak: int  # of refusals, as the request left
-    _has_left = False
+    has_left = False
 
     def __init__(
         self,
@@ -63,7 +63,7 @@ class Turn:
         connection, or all those that a slow server has held up would leave at once. It keeps its
         slots, since whoever took them might be waiting for this very connection.
         """
-        is_repeat, self._has_left = self._has_left, True
+        is_repeat, self.has_left = self.has_left, True
         is_late = self._limiter.backend.clock.steady() - self._taken_at > _GOOD_FOR
         if not (is_repeat or is_late) or not (rates := self._rates()):
             return
