@@ -13,7 +13,7 @@ from contextlib import nullcontext
 import httpx
 
 from distlimit_async import AsyncLimiter, LeakyBucket, MemoryBackend, RedisBackend
-from distlimit_async.integrations.httpx import RateLimitedTransport
+from distlimit_async.integrations.httpx import limit
 
 NAME = f"api-{uuid.uuid4().hex[:8]}"  # Each run starts with fresh counts, also on Redis.
 arrivals = []
@@ -29,9 +29,8 @@ def server(request):
 
 async def worker(name, backend):
     limiter = AsyncLimiter(LeakyBucket(4, 1), backend, name=NAME)
-    # Leave out the second argument to use the network.
-    transport = RateLimitedTransport(limiter, httpx.MockTransport(server), retries=2)
-    async with httpx.AsyncClient(transport=transport) as client:
+    network = httpx.MockTransport(server)  # Leave it out to use the real one.
+    async with limit(httpx.AsyncClient(transport=network), limiter, retries=2) as client:
         for page in range(3):
             (await client.get(f"https://api.example/{name}/{page}")).raise_for_status()
 

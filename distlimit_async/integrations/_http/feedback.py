@@ -78,21 +78,22 @@ class Follower:
             ]
             if found:
                 reports[ours] = min(found)
-        if not reports or self._headroom is not None:
-            return floors_for(permit, reports, self._headroom or 0) if reports else None
+        if not reports:
+            return None
+        if self._headroom is None:
+            return self._with_own_headroom(permit, reports, head.status)
+        return floors_for(permit, reports, self._headroom)
 
+    def _with_own_headroom(self, permit: Permit, reports: dict[str, Report], status: int) -> Floors:
         headroom, now = self._headrooms(permit._call.keys), permit._tier.gate.backend.clock.steady()
-        limits = permit._tier.policy.limits
-        followed = [
-            each for each in zip(limits, permit._call.costs, strict=True) if each[0].name in reports
-        ]
-        if head.status == HTTPStatus.TOO_MANY_REQUESTS and any(
-            reports[limit.name].remaining < cost for limit, cost in followed
-        ):
-            headroom.refused(now)
+        has_windows = False
+        for limit, cost in zip(permit._tier.policy.limits, permit._call.costs, strict=True):
+            if report := reports.get(limit.name):
+                if status == HTTPStatus.TOO_MANY_REQUESTS and report.remaining < cost:
+                    headroom.refused(now)
+                has_windows |= not isinstance(limit.strategy, TokenBucket | LeakyBucket)
         floors = floors_for(permit, reports, headroom.at(now))
-        buckets = [isinstance(limit.strategy, TokenBucket | LeakyBucket) for limit, _ in followed]
-        floors.on_shortfall = partial(headroom.fell_short, now, recurs=not all(buckets))
+        floors.on_shortfall = partial(headroom.fell_short, now, recurs=has_windows)
         return floors
 
     def _is_named(self, quota: Quota, theirs: str) -> bool:

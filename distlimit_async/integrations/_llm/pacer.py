@@ -106,12 +106,8 @@ def _tokens_in(response: Any) -> Tokens | None:
         return Tokens()
     if metered := response.extensions.get(_TOKENS):
         return cast(Tokens | None, metered())
-    is_read = hasattr(response, "_content")
-    return (
-        tokens_in_reply(response.content)
-        if is_read and response.request.extensions[_ESTIMATE]
-        else None
-    )
+    is_read, runs_a_model = hasattr(response, "_content"), response.request.extensions[_ESTIMATE]
+    return tokens_in_reply(response.content) if is_read and runs_a_model else None
 
 
 async def _pause_if_refused(meter: StreamMeter, turn: Turn) -> None:
