@@ -166,7 +166,8 @@ class _Outgoing(OutgoingRequest[Response]):
         return unreadable(response, "iter_content") if self.is_streamed else nullcontext()
 
     def head(self, response: Response) -> tuple[int, Iterable[tuple[str, str]]]:
-        return response.status_code, response.headers.items()
+        # A test double may return a bare `Response`, which has no status.
+        return response.status_code or 200, response.headers.items()
 
     async def read_refusal(self, response: Response) -> None:
         with suppress(RequestException):
