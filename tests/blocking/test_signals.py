@@ -12,7 +12,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from distlimit_async import Concurrency, FixedWindow, Limiter, RedisBackend, TokenBucket
+from distlimit_async import (
+    Concurrency,
+    FixedWindow,
+    Limiter,
+    RedisBackend,
+    SQLiteBackend,
+    TokenBucket,
+)
 from distlimit_async.backends.background import background
 from tests.blocking.test_interrupts import interrupt_at, pytestmark  # noqa: F401
 from tests.blocking.test_processes import run
@@ -204,6 +211,28 @@ def test_an_interrupt_is_not_lost_when_undoing_the_call_needs_more_of_a_log(tmp_
         print(interrupted, limiter.usage()["slots"].used)
     """
     assert run(program, f"sqlite:///{tmp_path}/limits.db") == ["40", "40"]
+
+
+def test_an_interrupt_that_is_kept_leaves_no_statement_open_on_sqlite(tmp_path):
+    """Its traceback keeps the cursor alive, and with it an old snapshot of the file."""
+    path = tmp_path / "limits.db"
+    with SQLiteBackend(path) as backend, SQLiteBackend(path) as another:
+        limiter, other = (Limiter(ROOMY, each, name="test") for each in (backend, another))
+        limiter.peek()
+        for point in itertools.count():
+            kept = []
+            with interrupt_at(point) as reached:
+                try:
+                    limiter.try_acquire(str(point))
+                except BaseException as interrupt:
+                    kept.append(interrupt)
+                    raise
+            background.finish(30)
+            other.try_acquire("shared")
+            assert limiter.try_acquire("shared").remaining == 10**9 - 2 * point - 2, reached
+            if not reached:
+                break
+    assert point > 50
 
 
 @has_timers

@@ -158,8 +158,9 @@ class SQLite(Database):
     def _transact(self, batch: Batch) -> None:
         connection = self._connection
         assert connection is not None
+        cursor = connection.cursor()
         try:
-            cursor = connection.execute("BEGIN IMMEDIATE")
+            cursor.execute("BEGIN IMMEDIATE")
             self._decide(cursor, batch)
             batch.is_in_doubt = True
             cursor.execute("COMMIT")
@@ -169,7 +170,7 @@ class SQLite(Database):
             code = _code_of(error)
             if code != sqlite3.SQLITE_IOERR or error.sqlite_errorcode == sqlite3.SQLITE_IOERR_WRITE:
                 batch.is_in_doubt = False
-            self._roll_back(connection)
+            self._roll_back(cursor)
             if code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
                 self._since_checkpoint = _CHECKPOINT_ROWS  # which frees the log's space
             if code != sqlite3.SQLITE_ERROR:
@@ -179,7 +180,7 @@ class SQLite(Database):
             # An interrupt comes before the commit or after it, and SQLite knows which.
             batch.is_committed = batch.is_in_doubt and not connection.in_transaction
             batch.is_in_doubt = False
-            self._roll_back(connection)
+            self._roll_back(cursor)
             raise
 
     def _decide(self, cursor: sqlite3.Cursor, batch: Batch) -> None:
@@ -209,10 +210,11 @@ class SQLite(Database):
             assert self._file is not None
             self._file.mark_log()
 
-    def _roll_back(self, connection: sqlite3.Connection) -> None:
+    def _roll_back(self, cursor: sqlite3.Cursor) -> None:
         self._data_version = 0
         with suppress(sqlite3.Error):
-            connection.rollback()
+            cursor.close()  # A row that it has not fetched would hold on to an old snapshot.
+            cursor.connection.rollback()
 
     def _maintain(self) -> None:
         """Open the file that has the name, and make a checkpoint if one is due."""
