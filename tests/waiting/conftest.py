@@ -1,5 +1,11 @@
+import random
+from types import SimpleNamespace
+
 import pytest
 
+from distlimit_async._engine.waiting import scheduler
+from distlimit_async.backends.redis.transport import settings
+from distlimit_async.backends.sql import workspace
 from distlimit_async.testing import ManualClock
 from tests.support.timeline import START
 from tests.waiting.crowd import Crowd
@@ -11,6 +17,17 @@ def invariants(monkeypatch):
     failures = check_every_step(monkeypatch)
     yield
     assert not failures
+
+
+@pytest.fixture(autouse=True)
+def seeded_claims(request, monkeypatch):
+    """Claims of one instant are ordered by their ids, and in virtual time most share an instant."""
+    if "crowd" in request.fixturenames:
+        dice = random.Random(1)
+        ids = SimpleNamespace(randbits=dice.getrandbits, randbelow=dice.randrange)
+        monkeypatch.setattr(scheduler, "secrets", ids)
+        for module in settings, workspace:
+            monkeypatch.setattr(module, "random", SimpleNamespace(Random=lambda: dice))
 
 
 @pytest.fixture
