@@ -10,6 +10,7 @@ from distlimit_async._core.usage import Usage
 from distlimit_async._engine.blocking import BlockingPermit
 from distlimit_async._engine.gate import LocalFallback
 from distlimit_async._engine.permit import Permit
+from distlimit_async._engine.survey import Override
 from distlimit_async.backends import MemoryBackend
 from distlimit_async.backends.urls import backend_from_url
 from distlimit_async.decision import Decision, LimitStatus
@@ -63,6 +64,7 @@ __all__ = [
     "LimiterError",
     "LocalFallback",
     "MemoryBackend",
+    "Override",
     "Permit",
     "PostgresBackend",
     "RateLimitExceeded",

@@ -4,13 +4,14 @@ Count, claim, booking and receipt are defined in the glossary of docs/reference.
 """
 
 import hashlib
+import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import NamedTuple
 
 from distlimit_async.strategies import State, Strategy
-from distlimit_async.units import FOREVER
+from distlimit_async.units import ENDLESS, FOREVER
 
 LONGEST_KEY = 200
 
@@ -20,6 +21,12 @@ StoredKey = str | bytes
 Keys = tuple[StoredKey, ...]  # one for each limit, in their order
 Costs = tuple[int, ...]  # likewise
 Receipt = State  # the one that a charge left
+
+
+class Estimate(int):
+    """A cost that may be too high, and so is cut to what its limit holds rather than refused."""
+
+    __slots__ = ()
 
 
 def stored_key(key: str) -> StoredKey:
@@ -91,11 +98,35 @@ class Terms(NamedTuple):
 NO_WAIT = Terms()
 
 
+@dataclass(slots=True, eq=False)
+class Basis:
+    """The records that a call's amounts came from: see _core/records.py. It is never changed."""
+
+    overrides: tuple[str, ...]  # for each limit, that of its key; or an empty text
+    until: int = ENDLESS  # when the first of the changes in them ends
+    record: str | None = None  # the limiter's, if that is to be compared too
+    offer: str = ""  # to be stored in its place, if it is the same
+    offer_lasts: int = 0
+    as_json: str = field(init=False)  # for the script
+
+    def __post_init__(self) -> None:
+        if self.until == ENDLESS and self.record is None and not any(self.overrides):
+            self.as_json = "0" if self.overrides else "1"
+        else:
+            record = False if self.record is None else self.record
+            texts = (text or False for text in (self.offer, *self.overrides))
+            self.as_json = json.dumps([self.until, record, self.offer_lasts, *texts])
+
+
+UNCHECKED = Basis(overrides=())
+
+
 @dataclass(slots=True)
 class Call:
-    """A request to go ahead, checked and divided among the limits. It is never changed.
+    """A request to go ahead, checked and divided among the limits.
 
-    Backends read the first three fields. The rest are as the user gave them, for observers.
+    Backends read the first three fields and `basis`, which is set each time that the call is sent.
+    Nothing else changes, but that an `Estimate` may be cut. The rest are for observers.
     """
 
     keys: Keys
@@ -104,9 +135,13 @@ class Call:
     key: Key = ""
     tenant: str | None = None
     began: float = 0.0  # by `time.perf_counter`
+    is_oversized: bool = False  # for its tier, though an override or a scale may yet let it in
+    basis: Basis = field(default=UNCHECKED, compare=False)
 
     def with_terms(self, terms: Terms) -> "Call":
-        return Call(self.keys, self.costs, terms, self.key, self.tenant, self.began)
+        return Call(
+            self.keys, self.costs, terms, self.key, self.tenant, self.began, self.is_oversized
+        )
 
 
 @dataclass(slots=True)
@@ -147,6 +182,7 @@ class Answer:
     blocked = False
     degraded = False  # `on_outage` gave it
     shadowed = False  # It was a denial, and `shadow` has overruled that.
+    remembered = False  # It repeats an earlier denial, and the store was not asked.
     turn: Turn | None = None
 
     @property

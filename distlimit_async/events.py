@@ -12,8 +12,9 @@ Example:
 """
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from datetime import datetime
 
 from distlimit_async.calls import Key
 from distlimit_async.decision import Decision
@@ -24,11 +25,15 @@ __all__ = [
     "Degraded",
     "Denied",
     "Event",
+    "KeyForgotten",
     "LeaseLost",
     "Observer",
     "OutageEnded",
     "OutageStarted",
+    "OverrideRemoved",
+    "OverrideSet",
     "Queued",
+    "Scaled",
     "Shadowed",
     "SlotEvent",
     "SlotsReleased",
@@ -160,6 +165,58 @@ class ThresholdCrossed(Event):
     limit_name: str
     used: int
     capacity: int
+
+
+@dataclass(frozen=True, slots=True)
+class OverrideSet(Event):
+    """`override` has stored amounts for a key. Only the process that called it hears of that.
+
+    Attributes:
+        key: As it was given.
+        amounts: By limit name.
+        expires_at: When they end, in UTC; None if they hold for good.
+    """
+
+    key: Key
+    amounts: Mapping[str, float]
+    expires_at: datetime | None
+
+
+@dataclass(frozen=True, slots=True)
+class OverrideRemoved(Event):
+    """`remove_override` has ended a key's override.
+
+    Attributes:
+        key: As it was given.
+    """
+
+    key: Key
+
+
+@dataclass(frozen=True, slots=True)
+class Scaled(Event):
+    """`scale` has stored a factor, or with 1 has ended one.
+
+    Attributes:
+        factor: By which the amounts are multiplied.
+        limits: The names of the limits; None if it named none.
+        expires_at: When it ends, in UTC; None if it holds for good.
+    """
+
+    factor: float
+    limits: tuple[str, ...] | None
+    expires_at: datetime | None
+
+
+@dataclass(frozen=True, slots=True)
+class KeyForgotten(Event):
+    """`forget` has removed all that was stored for a key.
+
+    Attributes:
+        key: As it was given.
+    """
+
+    key: str
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,6 +17,7 @@ DAY = 24 * HOUR
 CENTURY = 36_525 * DAY  # the longest refill, debt or block
 FOREVER = 2 * CENTURY  # longer than any wait
 NEVER = FOREVER + 366 * DAY  # the wait under an amount of 0, which is beyond any max_wait
+ENDLESS = 2**53 - 1  # the instant at which what holds for good ends
 
 MAX_AMOUNT = 10**12  # of a limit, a burst or a cost
 MAX_USED = 10**15  # of a key's usage, debt included

@@ -19,9 +19,10 @@ from tests.support.servers import find_server
 from tests.support.stores import SQL
 
 # Each of these has the beginnings of paths, from this folder.
-BOTH_LIMITERS = ("limiter/", "strategies/", "observing/", "billing/")
+BOTH_LIMITERS = ("limiter/", "strategies/", "observing/", "billing/", "steering/")
 BILLING_AND_SLOTS = (
     "billing/",
+    "steering/",
     "limiter/test_slots",
     "waiting/test_slots",
     "properties/test_leases",
@@ -98,9 +99,9 @@ def is_possible(path, store, driver):
         case "fakeredis":
             return driver != "blocking"
         case "pgbouncer":
-            return path.startswith(CORE + ABOUT_THE_STORE)
+            return path.startswith((*CORE, *ABOUT_THE_STORE, "steering/"))
         case "kvrocks" | "slots":
-            return path.startswith(CORE)
+            return path.startswith((*CORE, "steering/"))
     return True
 
 

@@ -8,6 +8,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Protocol, Self
 
+from distlimit_async.calls import Estimate
 from distlimit_async.strategies import Strategy
 from distlimit_async.units import FOREVER, SECOND, Duration, amount, microseconds
 
@@ -75,9 +76,9 @@ class AdaptiveCost:
         if (name := self._limit_name) is not None:
             if name not in limits:
                 raise ValueError(f"limit_name must be one of {list(limits)}, not {name!r}")
-            return {name: min(units, limits[name].capacity or 1)}
-        costs = {  # A slow call is one slot.
-            name: 1 if limit.is_leased else min(units, limit.capacity or 1)
+            return {name: Estimate(min(units, limits[name].capacity or 1))}
+        costs: dict[str, int] = {  # A slow call is one slot.
+            name: 1 if limit.is_leased else Estimate(min(units, limit.capacity or 1))
             for name, limit in limits.items()
         }
         return costs if len(costs) > 1 else costs.popitem()[1]

@@ -1,6 +1,7 @@
 """The blocking limiter. Its verbs are `AsyncLimiter`'s own, run on an engine that blocks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
 
 from distlimit_async._api.adaptive import AdaptiveCost
 from distlimit_async._api.base import BaseLimiter
@@ -8,8 +9,10 @@ from distlimit_async._api.context import BlockingContext
 from distlimit_async._api.limiter import AsyncLimiter
 from distlimit_async._api.throttle import BlockingThrottle, P, R
 from distlimit_async._core.stepping import blocking, run_blocking
+from distlimit_async._core.usage import Usage
 from distlimit_async._engine.blocking import BlockingEngine, BlockingPermit
 from distlimit_async._engine.nesting import Form, asking_for
+from distlimit_async._engine.survey import Scan, key_as_text
 from distlimit_async.calls import Cost, Key
 from distlimit_async.decision import Decision
 from distlimit_async.units import Duration
@@ -102,6 +105,22 @@ class Limiter(BaseLimiter, BlockingContext):
     reset = blocking(AsyncLimiter.reset)
     block = blocking(AsyncLimiter.block)
     unblock = blocking(AsyncLimiter.unblock)
+    override = blocking(AsyncLimiter.override)
+    remove_override = blocking(AsyncLimiter.remove_override)
+    scale = blocking(AsyncLimiter.scale)
+    overrides = blocking(AsyncLimiter.overrides)
+    forget = blocking(AsyncLimiter.forget)
+
+    def scan(self) -> Iterator[tuple[str, Mapping[str, Usage]]]:
+        """Each key that has a count, a block or an override, as `AsyncLimiter.scan` gives them.
+
+        Raises:
+            BackendUnavailable: There is an outage, whatever `on_outage` says.
+        """
+        with closing(Scan(self._tier, self._engine.in_force)) as scan:
+            while not scan.is_over:
+                for key, usage in run_blocking(scan.next_page()):
+                    yield key_as_text(key), usage
 
     def throttle(
         self,

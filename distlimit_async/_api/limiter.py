@@ -1,17 +1,23 @@
 """The limiter's verbs. `Limiter` runs these too, so they use only what `BaseLimiter` has."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from contextlib import closing
+
+import anyio.lowlevel
 
 from distlimit_async._api.adaptive import AdaptiveCost
 from distlimit_async._api.base import BaseLimiter
 from distlimit_async._api.context import AsyncContext
 from distlimit_async._api.throttle import Async, P, Throttle
 from distlimit_async._core.changes import Charge, Read, Refund, Reset
+from distlimit_async._core.policy import Amounts
 from distlimit_async._core.ticket import read as read_ticket
 from distlimit_async._core.usage import Usage, usage_from
-from distlimit_async._engine import tickets
+from distlimit_async._engine import steering, survey, tickets
+from distlimit_async._engine.in_force import tier_behind
 from distlimit_async._engine.nesting import Form
 from distlimit_async._engine.permit import Permit
+from distlimit_async._engine.survey import Override, Scan, key_as_text
 from distlimit_async._engine.terms import without_waiting
 from distlimit_async.calls import Cost, Key
 from distlimit_async.decision import Decision
@@ -75,7 +81,7 @@ class AsyncLimiter(BaseLimiter, AsyncContext):
         try:
             return engine.decide(tier, call, answer)
         except BaseException:  # An interrupt, such as Ctrl-C, must not leave it charged.
-            tier.gate.undo(call, answer)
+            tier_behind(call, tier).gate.undo(call, answer)
             raise
 
     async def acquire(
@@ -195,7 +201,8 @@ class AsyncLimiter(BaseLimiter, AsyncContext):
         """
         tier = self._tier
         charges = [Charge(*each) for each in tier.policy.adjustments("charge", key, cost)]
-        for charge, receipt in zip(charges, await tier.gate.count(charges), strict=False):
+        tier, receipts = await self._engine.in_force.count(tier, charges)
+        for charge, receipt in zip(charges, receipts, strict=False):
             tier.reporter.charged(charge.index, charge.key, charge.cost, receipt, key)
 
     async def refund(self, key: Key = "", *, cost: Cost) -> None:
@@ -212,15 +219,14 @@ class AsyncLimiter(BaseLimiter, AsyncContext):
             BackendUnavailable: There is an outage, and `on_outage` is "raise" or "deny".
         """
         tier = self._tier
-        await tier.gate.count(
-            [Refund(*each) for each in tier.policy.adjustments("refund", key, cost)]
-        )
+        refunds = [Refund(*each) for each in tier.policy.adjustments("refund", key, cost)]
+        await self._engine.in_force.count(tier, refunds)
 
     async def settle(self, ticket: str, cost: Cost) -> bool:
         """Make `cost` the real total of the ticket's call, by the rules of `Permit.settle`.
 
         A repeat of the same total changes nothing, whoever sends it, so it is always safe to try
-        again. A ticket is not signed: never take one from a client that you do not trust.
+        again.
 
         Args:
             ticket: What `permit.ticket` gave, in any process, on this limiter or one of its tiers.
@@ -230,11 +236,14 @@ class AsyncLimiter(BaseLimiter, AsyncContext):
             True once the total is stored; False if an outage kept that from being confirmed.
 
         Raises:
-            ValueError: The ticket is damaged, over 7 days old, or another limiter's. Or a full
-                `MemoryBackend` has had to forget an earlier settlement of it.
+            ValueError: The ticket has been altered, is over 7 days old, or is another limiter's or
+                another store's. Or a full `MemoryBackend` has had to forget an earlier
+                settlement of it.
         """
         tier, issued = self._tier, read_ticket(ticket)
         totals = tickets.checked_totals(tier, issued, cost)
+        if not await tickets.verify(tier, issued, self._engine.in_force):
+            return False
         if amounts := tickets.changed_amounts(tier.policy, issued):
             tier = self._engine.tiers.with_amounts(tier, amounts)
         return await tickets.settle(tier, issued, totals)
@@ -250,13 +259,14 @@ class AsyncLimiter(BaseLimiter, AsyncContext):
         """
         tier, by_name = self._tier, {}
         reads = [Read(*each) for each in tier.policy.named_keys(key).items()]
-        for read, reading in zip(reads, await tier.gate.counts.adjust(reads), strict=True):
+        tier, readings = await self._engine.in_force.adjust(tier, reads)
+        for read, reading in zip(reads, readings, strict=True):
             limit = tier.policy.limits[read.index]
             by_name[limit.name] = usage_from(reading, limit.strategy)
         return by_name
 
     async def reset(self, key: Key = "") -> None:
-        """Forget the key's usage, and free its slots. A block stays.
+        """Forget the key's usage, and free its slots. A block or an override stays.
 
         Args:
             key: Whose usage; or a key for any of the named limits, which leaves out the others.
@@ -291,3 +301,94 @@ class AsyncLimiter(BaseLimiter, AsyncContext):
         """
         tier = self._tier
         await tier.gate.administer(tier.policy.unblocks(key))
+
+    async def override(
+        self, key: Key, amounts: Amounts, *, seconds: Duration | None = None
+    ) -> None:
+        """Give one key other amounts, in every process and whichever tier calls.
+
+        They hold from the next call. Usage carries over, and waiters are judged again.
+
+        Args:
+            key: Whose amounts; or a key for any of the named limits.
+            amounts: As for `with_amounts`. A limit that is left out keeps any override that it has.
+            seconds: For how long. None is for good.
+
+        Raises:
+            TypeError, ValueError: An amount or the duration is not valid, or names no limit.
+            BackendUnavailable: There is an outage, whatever `on_outage` says.
+
+        Example:
+            await api.override("acme", {"quota": 50_000}, seconds=timedelta(days=14))
+        """
+        await steering.override(self._tier, key, amounts, seconds)
+
+    async def remove_override(self, key: Key) -> None:
+        """End the key's override, if it has one.
+
+        Args:
+            key: Whose override; or a key for any of the named limits, to end it only there.
+
+        Raises:
+            BackendUnavailable: There is an outage, whatever `on_outage` says.
+        """
+        await steering.remove_override(self._tier, key)
+
+    async def scale(
+        self, factor: float, *, limits: Iterable[str] | None = None, seconds: Duration | None = None
+    ) -> None:
+        """Multiply every key's amounts, overrides included, in every process within a second.
+
+        It rounds down, to at least 1, and leaves 0 and `math.inf` alone. It takes the place of any
+        earlier scale of the same limits.
+
+        Args:
+            factor: From 0, which denies, to 1,000,000. 1 ends a scale.
+            limits: Their names. None is all but calendar windows, and ends every earlier scale.
+            seconds: For how long. None is for good.
+
+        Raises:
+            TypeError, ValueError: The factor or the duration is not valid, or a name is no limit's.
+            BackendUnavailable: There is an outage, whatever `on_outage` says.
+
+        Example:
+            await api.scale(0.5, limits=["burst"], seconds=900)
+        """
+        await steering.scale(self._tier, factor, limits, seconds)
+
+    async def overrides(self) -> list[Override]:
+        """The scales and overrides that are in force. This goes over all of the limiter's keys.
+
+        Raises:
+            BackendUnavailable: There is an outage, whatever `on_outage` says.
+        """
+        return await survey.overrides(self._tier, self._engine.in_force)
+
+    async def scan(self) -> AsyncIterator[tuple[str, Mapping[str, Usage]]]:
+        """Each key that has a count, a block or an override, once, with its `usage`.
+
+        A key of over 200 characters is stored by its hash, so comes as `sha256:` and that in hex.
+
+        Raises:
+            BackendUnavailable: There is an outage, whatever `on_outage` says.
+
+        Example:
+            async for key, usage in api.scan():
+                print(key, usage["quota"].used)
+        """
+        with closing(Scan(self._tier, self._engine.in_force)) as scan:
+            while not scan.is_over:
+                for key, usage in await scan.next_page():
+                    yield key_as_text(key), usage
+                await anyio.lowlevel.checkpoint()  # In process, nothing else would let others run.
+
+    async def forget(self, key: str) -> None:
+        """Erase all that is stored for the key under this limiter's name, whatever limits wrote it.
+
+        Args:
+            key: Whose counts, blocks, override and records of tickets.
+
+        Raises:
+            BackendUnavailable: There is an outage, whatever `on_outage` says.
+        """
+        await steering.forget(self._engine, self._tier, key)

@@ -1,4 +1,4 @@
-"""Changes: what is done to a count or a block whether or not it fits.
+"""Changes: what is done to a count, a block or a record, whether or not it fits.
 
 Each has a type of its own, which also names the type of its result. Times are in microseconds.
 """
@@ -121,6 +121,28 @@ class Unblock(Change[None]):
     whole_key: bool
 
 
+class Stored(NamedTuple):
+    """A record as it stands."""
+
+    now: int
+    text: str  # empty if there is none
+
+
+@dataclass(slots=True)
+class Fetch(Change[Stored]):
+    name: str  # of a record: see records.py
+
+
+@dataclass(slots=True)
+class Put(Change[Stored]):
+    """Store a record, or with an empty text delete it."""
+
+    name: str
+    text: str
+    lasts: int  # `FOREVER` or more is for good
+    in_place_of: str | None = None  # If given, any other record stays as it is.
+
+
 Changes = Sequence[Change[object]]
 
 
@@ -148,6 +170,5 @@ def only_withdraw(changes: Changes) -> bool:
 
 
 def may_free_quota(changes: Changes) -> bool:
-    return any(
-        isinstance(change, Refund | GiveBack | SettleTicket | Reset | Unblock) for change in changes
-    )
+    freeing = Refund, GiveBack, SettleTicket, Reset, Unblock, Put
+    return any(isinstance(change, freeing) for change in changes)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from operator import gt
 from time import perf_counter
 
 from distlimit_async._core.changes import Block, Unblock
@@ -11,6 +12,7 @@ from distlimit_async.calls import (
     Call,
     Cost,
     Costs,
+    Estimate,
     Key,
     Keys,
     Limit,
@@ -75,7 +77,7 @@ def _by_name(limits: Limits, factory: StrategyFactory) -> dict[str, Strategy]:
     return found
 
 
-def _checked_amount(name: str, value: object) -> int | None:
+def checked_amount(name: str, value: object) -> int | None:
     if isinstance(value, float) and value == math.inf:
         return None
     try:
@@ -89,7 +91,7 @@ def _checked_amount(name: str, value: object) -> int | None:
 
 
 class Policy:
-    """An immutable set of limits. It checks every key and cost, before any I/O."""
+    """An immutable set of limits. It checks the form of every key and cost, before any I/O."""
 
     def __init__(self, namespace: str, limits: Limits, factory: StrategyFactory) -> None:
         self.strategies = _by_name(limits, factory)
@@ -132,7 +134,7 @@ class Policy:
         for name, value in amounts.items():
             if name not in strategies:
                 raise self.unknown(name, "mapping of amounts")
-            strategies[name] = with_amount(strategies[name], _checked_amount(name, value))
+            strategies[name] = with_amount(strategies[name], checked_amount(name, value))
         limits = strategies if self.named else list(strategies.values())
         return Policy(self.limits[0].namespace, limits, Strategy)
 
@@ -148,9 +150,27 @@ class Policy:
             keys = self._keys(key)
         if type(cost) is int and 0 <= cost <= self._largest_plain_cost:
             costs = self._unit_costs if cost == 1 else (cost,) * self._width
-        else:
-            costs = self._costs(cost)
-        return Call(keys, costs, terms, key, tenant, perf_counter())
+            return Call(keys, costs, terms, key, tenant, perf_counter())
+        # A limit that a mapping leaves out costs 1.
+        divided, capacities, is_oversized = list(self._unit_costs), self._capacities, False
+        for index, amount in self.named_costs(cost, self._width).items():
+            divided[index] = amount
+            is_oversized = is_oversized or amount > capacities[index]
+        return Call(keys, tuple(divided), terms, key, tenant, perf_counter(), is_oversized)
+
+    def too_small_for(self, costs: Costs) -> Sequence[int]:
+        """The indexes of the limits that can never hold their costs."""
+        if not any(map(gt, costs, self._capacities)):
+            return ()
+        return [index for index, cost in enumerate(costs) if cost > self._capacities[index]]
+
+    def cut_to_size(self, costs: Costs) -> Costs:
+        pairs = zip(costs, self._capacities, strict=True)
+        return tuple(Estimate(most) if type(n) is Estimate and n > most else n for n, most in pairs)
+
+    def cost_too_large(self, costs: Costs) -> CostTooLarge:
+        index, *_ = self.too_small_for(self.cut_to_size(costs))
+        return CostTooLarge(costs[index], self._capacities[index], self.limits[index].name)
 
     def _keys(self, key: Key) -> Keys:
         if isinstance(key, str):
@@ -168,17 +188,6 @@ class Policy:
             missing = ", ".join(repr(name) for name in self.strategies if name not in key)
             raise ValueError(f"the key must name every limit, but {key!r} leaves out {missing}")
         return tuple(map(keys.__getitem__, range(len(keys))))
-
-    def _costs(self, cost: Cost) -> Costs:
-        """A limit that a mapping leaves out costs 1."""
-        costs, capacities, is_too_large = list(self._unit_costs), self._capacities, False
-        for index, amount in self.named_costs(cost, self._width).items():
-            costs[index] = amount
-            is_too_large = is_too_large or amount > capacities[index]
-        if is_too_large:
-            index = next(i for i, amount in enumerate(costs) if amount > capacities[i])
-            raise CostTooLarge(costs[index], capacities[index], self.limits[index].name)
-        return tuple(costs)
 
     def named_keys(self, key: Key) -> dict[int, StoredKey]:
         """The key of each limit that `key` names, by the limit's index."""
@@ -207,10 +216,12 @@ class Policy:
             for name, amount in cost.items():
                 if (index := self._index_of.get(name)) is None:
                     raise self.unknown(name, "cost")
-                is_plain = type(amount) is int and 0 <= amount <= MAX_AMOUNT
+                is_plain = (
+                    type(amount) is int or type(amount) is Estimate
+                ) and 0 <= amount <= MAX_AMOUNT
                 costs[index] = amount if is_plain else whole(f"the cost for {name!r}", amount, 0)
             return costs
-        amount = whole("cost", cost, 0)
+        amount = cost if type(cost) is Estimate else whole("cost", cost, 0)
         if amount > 1 and self.named and among > 1:
             rates = [each for each in self.limits if not each.strategy.is_leased]
             example = (rates or self.limits)[-1].name

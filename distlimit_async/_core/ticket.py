@@ -8,10 +8,15 @@ CRC-32 as four bytes, the most significant first:
 Each limit has an entry, `[its fingerprint, key, amount, debits]`. A key that is stored by its hash
 is that hash in hex, in an array of its own. An unlimited amount is null. account.py describes
 the debits.
+
+The signature comes between the array and the checksum: the first 16 bytes of the array's
+HMAC-SHA256, as 64 characters of JSON's white space, each for two bits. So release 1.1.0, which
+signs no ticket, reads one that is signed.
 """
 
 import base64
 import hashlib
+import hmac
 import json
 import zlib
 from typing import Any, NamedTuple
@@ -26,6 +31,8 @@ _PREFIX = "dl1."
 _LONGEST = 1_000_000  # characters; 32 of the longest keys take 35,000
 _EXACT = 2**53 - 1  # in Lua
 _CHECKSUM = 4  # bytes
+_SPACES = b" \t\n\r"
+_AS_SPACES = [bytes(_SPACES[byte >> shift & 3] for shift in (6, 4, 2, 0)) for byte in range(256)]
 
 
 class Entry(NamedTuple):
@@ -43,6 +50,14 @@ class Ticket(NamedTuple):
     expires_at: int
     flags: int
     entries: list[Entry]
+    body: bytes = b""  # of one that was read: its array, and its signature if it has one
+
+    @property
+    def is_signed(self) -> bool:
+        return self.body != self.body.rstrip(_SPACES)
+
+    def is_signed_with(self, secret: str) -> bool:
+        return hmac.compare_digest(self.body, _signed(self.body.rstrip(_SPACES), secret))
 
 
 def fingerprint(*names: str) -> str:
@@ -55,7 +70,7 @@ def fingerprint_of(limit: Limit) -> str:
     return fingerprint(limit.name, limit.strategy.shape)
 
 
-def write(ticket: Ticket) -> str:
+def write(ticket: Ticket, secret: str) -> str:
     entries = [
         [own_fingerprint, key if isinstance(key, str) else [key.hex()], amount, debits]
         for own_fingerprint, key, amount, debits in ticket.entries
@@ -63,7 +78,7 @@ def write(ticket: Ticket) -> str:
     fields = [ticket.limiter, ticket.id, ticket.expires_at, ticket.flags, entries]
     # As UTF-8, because JSON's escapes would join two lone surrogates into one character.
     text = json.dumps(fields, ensure_ascii=False, separators=(",", ":"))
-    return _encoded(text.encode("utf-8", "surrogatepass"))
+    return _encoded(_signed(text.encode("utf-8", "surrogatepass"), secret))
 
 
 def read(text: object) -> Ticket:
@@ -77,6 +92,11 @@ def read(text: object) -> Ticket:
             f"ticket must be exactly what permit.ticket gave, but {shown} is damaged, "
             "or of a later version"
         ) from None
+
+
+def _signed(array: bytes, secret: str) -> bytes:
+    signature = hmac.digest(secret.encode(), array, "sha256")[:16]
+    return array + b"".join([_AS_SPACES[byte] for byte in signature])
 
 
 def _encoded(body: bytes) -> str:
@@ -97,6 +117,7 @@ def _parsed(text: str) -> Ticket:
         expires_at=_number(expires_at),
         flags=_number(flags),
         entries=[*map(_entry, entries)],
+        body=body,
     )
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from distlimit_async._core.changes import Reading
 from distlimit_async.strategies import Strategy
 from distlimit_async.strategies.special_amounts import Unlimited
+from distlimit_async.units import ENDLESS
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
 
@@ -46,11 +47,13 @@ def usage_from(reading: Reading, strategy: Strategy) -> Usage:
     resets_at = reading.lapse if reading.lapse > at else strategy.next_boundary(at)
     if strategy.is_leased:  # Leases are renewed, so nobody knows when slots come free.
         resets_at = None
-    times = _datetime(resets_at), _datetime(reading.blocked_until or None)
+    times = as_datetime(resets_at), as_datetime(reading.blocked_until or None)
     if isinstance(strategy, Unlimited):
         return Usage(used, None, None, *times)
     return Usage(used, strategy.capacity, max(strategy.capacity - used, 0), *times)
 
 
-def _datetime(instant: int | None) -> datetime | None:
-    return None if instant is None else _EPOCH + timedelta(microseconds=instant)
+def as_datetime(instant: int | None) -> datetime | None:
+    return (
+        None if instant is None or instant == ENDLESS else _EPOCH + timedelta(microseconds=instant)
+    )

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Self
 
 from distlimit_async._core.weak_set import WeakSet
 from distlimit_async._engine.gate import OutageMode
+from distlimit_async._engine.in_force import InForce, Period, tier_behind
 from distlimit_async._engine.nesting import Form, Holding, Nest, asking_for
 from distlimit_async._engine.options import Options
 from distlimit_async._engine.permit import Permit
@@ -38,11 +39,12 @@ class Engine:
     wakeup_type: ClassVar[type[Wakeup]] = TaskWakeup
 
     def __init__(self, options: Options) -> None:
-        self.options, self._clock = options, options.backend.clock
+        self.options, self._backend, self._clock = options, options.backend, options.backend.clock
         self._on_outage = OutageMode(options.backend, options.on_outage, options.shadow)
-        self.scheduler = Scheduler(options.backend, options.max_waiters)
-        self.terms = TermsReader(self.scheduler, options)
         self.tiers = Tiers(options, self._on_outage, partial(self.prepare, options.backend))
+        self.in_force = InForce(self.tiers, self._clock)
+        self.scheduler = Scheduler(options.backend, options.max_waiters, self.in_force)
+        self.terms = TermsReader(self.scheduler, options)
         options.backend.listeners.add(self)
         (_shadows if options.shadow else _live).add(self)
 
@@ -64,10 +66,14 @@ class Engine:
     def prepare(backend: Backend, limits: Sequence[Limit]) -> Counts:
         return backend.prepare(limits)
 
-    def ask(self, tier: Tier, call: Call, write: bool = True) -> Awaitable[Answer]:
+    def ask(
+        self, tier: Tier, call: Call, write: bool = True, signs: bool = False
+    ) -> Awaitable[Answer]:
         """The call's first answer: the backend's, unless this process's waiters are in its way."""
         if self.scheduler.waiters and self.scheduler.turns_away(tier.policy, call):
             return deny_behind_waiters(self.scheduler, tier, call)
+        if self._backend.may_have_records or call.is_oversized:
+            return self.in_force.ask(tier, call, write, signs)
         return tier.gate.ask(call, write)
 
     def decide(self, tier: Tier, call: Call, answer: Answer, is_peek: bool = False) -> Decision:
@@ -76,12 +82,13 @@ class Engine:
             answer = self._reviewed(answer, can_deny=True)
         decision = decision_from(answer)
         if tier.reporter.observers and not is_peek:
-            tier.reporter.decided(call, answer, decision, perf_counter() - call.began)
+            reporter = tier_behind(call, tier).reporter
+            reporter.decided(call, answer, decision, perf_counter() - call.began)
         return decision
 
     async def acquire_slots(self, limiter: HasTier, tier: Tier, call: Call, cost: Cost) -> Permit:
         """`acquire` where there are slots, some of which the caller may be inside already."""
-        nest = Nest(tier, call, cost)
+        nest = Nest(tier, call, cost, self.in_force)
         try:
             nest.enter()
             return await self.acquire(limiter, tier, nest.call, nest.cost, nest)
@@ -116,16 +123,18 @@ class Engine:
         waited = 0
         try:
             if not (scheduler.waiters and scheduler.must_queue(tier.policy, call)):
-                answer = await self.ask(tier, call)
+                answer = await self.ask(tier, call, signs=True)
                 seconds = perf_counter() - call.began if tier.reporter.observers else None
             if answer is None or scheduler.must_wait(tier, call, answer, arrival):
                 now = self._clock.steady()
                 waiter = Waiter(arrival, limiter, tier, call, cost, self.wakeup_type(), now, answer)
                 waiting = _wait_with_events if tier.reporter.observers else wait
                 answer = await waiting(scheduler, waiter, answer)
-                tier, call, asked_at = waiter.tier, waiter.call, waiter.asked_at or asked_at
+                tier, call, asked_at = waiter.tier, waiter.sent, waiter.asked_at or asked_at
                 waiter, waited = None, self._clock.steady() - now
 
+            if type(call.basis) is Period:
+                tier = call.basis.tier
             if not answer.allowed:
                 answer = self._reviewed(answer, can_deny=self.options.shadow)
             if not answer.allowed:
@@ -152,7 +161,7 @@ class Engine:
             if waiter is not None:
                 waiter.take_back()
             elif answer is not None:
-                tier.gate.undo(call, answer)
+                tier_behind(call, tier).gate.undo(call, answer)
             raise
 
     def _reviewed(self, denial: Answer, can_deny: bool) -> Answer:
@@ -169,6 +178,10 @@ class Engine:
 
     def outage_ended(self, seconds: float) -> None:
         publish(self.options.observers, OutageEnded(self.options.name, seconds))
+
+    def amounts_changed(self, namespace: str) -> None:
+        if namespace == self.options.name:
+            self.scheduler.amounts_changed()
 
     def backend_closed(self) -> None:
         self.scheduler.dismiss()

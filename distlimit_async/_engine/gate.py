@@ -1,18 +1,17 @@
 """The way to a limiter's counts, and what happens when its backend cannot answer."""
 
 from asyncio import CancelledError
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
 
-from distlimit_async._core.changes import Change, Changes, Result
+from distlimit_async._core.changes import Changes
 from distlimit_async._core.policy import Policy
 from distlimit_async.backends.base import Backend
 from distlimit_async.backends.counts import Counts
 from distlimit_async.backends.leases import Renewer
 from distlimit_async.backends.memory.backend import MemoryBackend, MemoryCounts
-from distlimit_async.calls import Answer, Call, Status, Turn, Verdict
+from distlimit_async.calls import UNCHECKED, Answer, Call, Status, Turn, Verdict
 from distlimit_async.errors import BackendUnavailable
 from distlimit_async.strategies.base import choice
 from distlimit_async.units import NEVER, SECOND
@@ -91,8 +90,13 @@ class Gate:
             [one._replace(strategy=one.strategy.scaled(share)) for one in limits]
         )
 
-    async def ask(self, call: Call, write: bool = True) -> Answer:
-        """Take, or without `write` peek. An outage is never raised here: it has an answer too."""
+    async def ask(self, call: Call, write: bool = True, in_turn: bool = False) -> Answer:
+        """Take, or without `write` peek. An outage is never raised here: it has an answer too.
+
+        A waiter that asks `in_turn` must not hold up its queue to learn if an outage is over.
+        """
+        if in_turn and self.fallback and self.counts.is_down(call.keys):
+            return await _ask_fallback(self.fallback, call, write)
         try:
             reply = self.counts.take(call) if write else self.counts.peek(call)
             return await reply
@@ -101,12 +105,6 @@ class Gate:
             raise
         except BackendUnavailable as outage:
             return await self._answer_in_outage(call, write, outage)
-
-    async def ask_in_turn(self, call: Call) -> Answer:
-        """`ask` for a waiter, which must not hold up its queue to learn if an outage is over."""
-        if self.fallback and self.counts.is_down(call.keys):
-            return await _ask_fallback(self.fallback, call, write=True)
-        return await self.ask(call)
 
     def counts_behind(self, answer: Answer) -> Counts | None:
         """Those that gave this answer, and so hold whatever it charged or claimed."""
@@ -126,16 +124,11 @@ class Gate:
             self.fallback.post(claims)
         self.counts.post(claims)
 
-    async def count(self, changes: Sequence[Change[Result]]) -> list[Result]:
-        """Charge or refund. In an outage that calls go ahead in, there are no results."""
-        try:
-            return await self.counts.adjust(changes) if changes else []
-        except BackendUnavailable:
-            if self.fallback:
-                await self.fallback.adjust(changes)
-            elif self._on_outage.mode != "allow":
-                raise
-            return []
+    async def count_in_outage(self, changes: Changes) -> bool:
+        """Charge or refund in any fallback. Say whether the caller may carry on."""
+        if self.fallback:
+            await self.fallback.adjust(changes)
+        return self._on_outage.mode in ("local", "allow")
 
     async def administer(self, changes: Changes) -> None:
         """Reset, block or unblock. An outage is always raised, but the fallback obeys."""
@@ -170,6 +163,7 @@ async def _ask_fallback(fallback: MemoryCounts, call: Call, write: bool) -> Answ
         if call.terms.waits:
             verdict.turn = Turn(no_tags, SECOND, renew_in=SECOND // 2, claim=call.terms.claim)
     else:
+        call = replace(call, basis=UNCHECKED)  # The records are the backend's alone.
         verdict = (await (fallback.take(call) if write else fallback.peek(call))).as_verdict()
     verdict.degraded = True
     return verdict

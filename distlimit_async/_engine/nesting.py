@@ -11,8 +11,10 @@
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
 from contextvars import ContextVar
+from dataclasses import replace
 from enum import Enum, auto
 from inspect import CO_ASYNC_GENERATOR
+from operator import attrgetter
 from typing import Any, NamedTuple
 from weakref import ref
 
@@ -26,6 +28,7 @@ from distlimit_async._core.runners import (
     kept_async_generators,
 )
 from distlimit_async._core.weak_set import WeakSet
+from distlimit_async._engine.in_force import InForce
 from distlimit_async._engine.terms import MOST_URGENT
 from distlimit_async._engine.tier import Tier
 from distlimit_async.calls import Call, Cost, Limit
@@ -110,10 +113,10 @@ class _Need(NamedTuple):
 class Nest:
     """One call that has slots among its limits, from when it asks until it is admitted."""
 
-    def __init__(self, tier: Tier, call: Call, cost: Cost) -> None:
+    def __init__(self, tier: Tier, call: Call, cost: Cost, in_force: InForce) -> None:
         self.call, self.cost, self.holding = call, cost, Holding(asking_for.get())
         asking_for.set(Form.PERMIT)
-        self._policy, store = tier.policy, tier.gate.backend.address
+        self._tier, self._in_force, store = tier, in_force, tier.gate.backend.address
         limits = tier.gate.counts.limits
         self._counts = {
             i: (store, limits[i].identity, call.keys[i]) for i in tier.policy.slot_limits
@@ -164,7 +167,11 @@ class Nest:
         self.holding.give_back()
 
     def _needs(self) -> dict[Hashable, _Need]:
-        limits, costs = self._policy.limits, self.call.costs
+        """Each is under the most slots that its limit has, now or once a temporary change ends."""
+        periods = self._in_force.from_now_on(self._in_force.known(self._tier, self.call.keys))
+        versions = zip(*(each.tier.policy.limits for each in periods), strict=True)
+        limits = [max(each, key=attrgetter("strategy.capacity")) for each in versions]
+        costs = self.call.costs
         return {c: _Need(limits[i], costs[i]) for i, c in self._counts.items() if costs[i]}
 
     def _borrow(self, mine: list[Holding]) -> None:
@@ -183,8 +190,8 @@ class Nest:
                 holding.usable[count] = lender.usable[count]
                 costs[index] = max(costs[index] - lender.usable[count], 0)
         if holding.lenders:
-            self.call = Call(call.keys, tuple(costs), call.terms, call.key, call.tenant, call.began)
-            self.cost = dict(zip(self._policy.strategies, costs, strict=True))
+            self.call = replace(call, costs=tuple(costs))
+            self.cost = dict(zip(self._tier.policy.strategies, costs, strict=True))
 
 
 class _Waits:

@@ -58,13 +58,13 @@ class Permit(Decision):
     def ticket(self) -> str:
         """Text with which any process can settle this call for 7 days: see `AsyncLimiter.settle`.
 
-        It is safe in JSON and in a URL. It shows the call's keys and is not signed, so never take
-        one from a client that you do not trust.
+        It is safe in JSON and in a URL. It is signed, so it cannot be altered or forged; but it is
+        not encrypted, and shows the call's keys.
         """
         if isinstance(account := self._account(), Settlement):
             account = tickets.issue(self._tier, self._call, self._answer, account)
             self._settlement = account
-        return write(account)
+        return write(account, self._tier.register.secret_for_signing())
 
     async def settle(self, cost: Cost) -> bool:
         """Make `cost` the call's real total.

@@ -16,13 +16,16 @@ from distlimit_async._core.ticket import (
     fingerprint,
     fingerprint_of,
 )
+from distlimit_async._engine.in_force import InForce
 from distlimit_async._engine.settlement import Settlement
 from distlimit_async._engine.tier import Tier
 from distlimit_async.calls import Answer, Call, Cost, Limit
 from distlimit_async.errors import BackendUnavailable
 from distlimit_async.strategies.base import STAMP
 from distlimit_async.strategies.special_amounts import amount_of
+from distlimit_async.units import DAY
 
+_DEPLOY = 7 * DAY  # for which release 1.1.0 may go on issuing tickets, once a store signs them
 _EXPIRED = "the ticket has expired: one is good for 7 days from its call"
 
 _log = logging.getLogger("distlimit_async")
@@ -67,6 +70,26 @@ def checked_totals(tier: Tier, ticket: Ticket, cost: Cost) -> dict[int, int]:
             "mapping that says which it is for"
         )
     return totals
+
+
+async def verify(tier: Tier, ticket: Ticket, in_force: InForce) -> bool:
+    """Raise unless this store issued the ticket as it is. Return False if an outage hides that."""
+    register, is_shared = tier.register, tier.gate.backend.does_io
+    if any(map(ticket.is_signed_with, register.secrets())):
+        return True
+    try:
+        if is_shared:
+            await in_force.refresh(tier)
+    except BackendUnavailable as outage:
+        _log.warning("could not settle a call to %r: %s", tier.reporter.name, outage)
+        return False
+    if ticket.is_signed and not any(map(ticket.is_signed_with, register.secrets())):
+        raise ValueError("the ticket has been altered, or was issued on another store")
+    record = register.record
+    is_too_new = record is not None and ticket.expires_at > record.since + _DEPLOY + LIFETIME
+    if not ticket.is_signed and (is_too_new or not is_shared):
+        raise ValueError("the ticket is not signed, as all those of this store are")
+    return True
 
 
 def changed_amounts(policy: Policy, ticket: Ticket) -> dict[str, float]:

@@ -7,6 +7,7 @@ from typing import Protocol
 from distlimit_async._core.policy import Policy
 from distlimit_async._engine.gate import Gate
 from distlimit_async._engine.reporter import Reporter
+from distlimit_async.backends.register import Register
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -16,6 +17,7 @@ class Tier:
     policy: Policy
     gate: Gate
     reporter: Reporter
+    register: Register
     amounts: Mapping[str, float] = field(default_factory=dict)  # those that `with_amounts` named
 
 

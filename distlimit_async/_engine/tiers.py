@@ -34,10 +34,10 @@ class Tiers:
     def for_policy(self, policy: Policy) -> Tier:
         options, stored = self._options, policy.limits
         if self.is_parted:
-            stored = tuple(each._replace(namespace=f"{each.namespace} (shadow)") for each in stored)
+            stored = in_shadow(stored)
         gate = Gate(policy, options.backend, self._prepare(stored), self._on_outage)
         reporter = Reporter(policy.limits, options.observers, options.warn_at)
-        return Tier(policy, gate, reporter)
+        return Tier(policy, gate, reporter, options.backend.register(stored[0].namespace))
 
     def new(self, limits: Limits) -> Tier:
         return self.for_policy(Policy(self._options.name, limits, self._options.strategy))
@@ -63,6 +63,11 @@ class Tiers:
         if not isinstance(amounts, Mapping):
             amounts = dict.fromkeys(parent.policy.strategies, amounts)
         return self._cache.add(identity, replace(tier, amounts=dict(amounts)))
+
+
+def in_shadow(limits: Sequence[Limit]) -> tuple[Limit, ...]:
+    """As a shadow counts them, if it has a live twin."""
+    return tuple(each._replace(namespace=f"{each.namespace} (shadow)") for each in limits)
 
 
 def _identity(limits: object) -> Hashable:

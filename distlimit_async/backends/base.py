@@ -1,5 +1,6 @@
 """What a limiter needs of a backend."""
 
+import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
@@ -8,6 +9,7 @@ from typing import Any, Protocol, Self
 import anyio.lowlevel
 import anyio.to_thread
 
+from distlimit_async._core.cache import Cache
 from distlimit_async._core.clock import Clock, ManualClock
 from distlimit_async._core.passwords import has_password
 from distlimit_async._core.weak_set import WeakSet
@@ -15,8 +17,11 @@ from distlimit_async.backends.background import Job, background
 from distlimit_async.backends.counts import Counts
 from distlimit_async.backends.handover import HandedOverCounts
 from distlimit_async.backends.leases import Renewer
+from distlimit_async.backends.register import Register
 from distlimit_async.calls import Limit
 from distlimit_async.units import DAY, MILLISECOND, SECOND, Duration, microseconds
+
+_MOST_REGISTERS = 4096  # limiters' names
 
 
 def checked_timeout(timeout: Duration) -> float:
@@ -32,12 +37,14 @@ class Listener(Protocol):
     def outage_started(self, reason: str) -> None: ...
     def outage_ended(self, seconds: float) -> None: ...
     def backend_closed(self) -> None: ...
+    def amounts_changed(self, namespace: str) -> None: ...
 
 
 class Backend(ABC):
     """A store of counts. Only `aclose`, `close`, `async with` and `with` are for users."""
 
     does_io = True
+    may_have_records = True  # such as overrides, which calls then have to allow for
     scope = ""  # Tickets are good wherever this and the limiter's name agree.
     address: Hashable  # It is equal for the backends that are known to share their counts.
 
@@ -47,6 +54,8 @@ class Backend(ABC):
         self.listeners: WeakSet[Listener] = WeakSet()
         # How to wake this process's waiters, by their claims. These take no lock and do no I/O.
         self.claimants: dict[int, Callable[[], None]] = {}
+        self._registers: Cache[Register] = Cache(_MOST_REGISTERS)
+        self._seed = secrets.token_bytes(32)  # of the secrets that it offers for signing tickets
 
     @abstractmethod
     def prepare(self, limits: Sequence[Limit]) -> Counts:
@@ -56,6 +65,15 @@ class Backend(ABC):
         """The same for callers that block, so that no verb suspends."""
         counts = self.prepare(limits)
         return HandedOverCounts(counts, self.listen) if counts.suspends else counts
+
+    def register(self, namespace: str) -> Register:
+        """What is known of this limiter's records."""
+        if known := self._registers.get(namespace):
+            return known
+        on_change = partial(_amounts_changed, self.listeners)
+        return self._registers.add(
+            namespace, Register(namespace, self.clock, self._seed, on_change)
+        )
 
     def watch(self, claim: int, wake: Callable[[], None]) -> None:
         """Have `wake` called when the holder of this claim should ask again."""
@@ -120,6 +138,11 @@ class Backend(ABC):
     def __deepcopy__(self, memo: object) -> Self:
         """A copy of a program's settings goes on using the same counts."""
         return self
+
+
+def _amounts_changed(listeners: WeakSet[Listener], namespace: str) -> None:
+    for listener in listeners:
+        listener.amounts_changed(namespace)
 
 
 class SharedBackend(Backend):

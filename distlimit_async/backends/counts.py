@@ -5,13 +5,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Sequence
 
 from distlimit_async._core.changes import Change, Changes, Result, undoing
-from distlimit_async.calls import Answer, Call, Keys, Limit
+from distlimit_async.backends.listing import Kind, Page, Scope
+from distlimit_async.calls import UNCHECKED, Answer, Basis, Call, Keys, Limit, StoredKey
 
 
 class Counts(ABC):
     """A backend's counts under 1 to 32 limits, with all that does not depend on a call worked out.
 
-    Each verb is one atomic step, and is always awaited.
+    Each verb is one atomic step, and is always awaited. One whose basis does not hold changes no
+    count, and raises `Outdated`.
     """
 
     limits: Sequence[Limit]
@@ -28,12 +30,26 @@ class Counts(ABC):
         """The same answer, with nothing written."""
 
     @abstractmethod
-    def adjust(self, changes: Sequence[Change[Result]]) -> Awaitable[list[Result]]:
+    def adjust(
+        self, changes: Sequence[Change[Result]], basis: Basis = UNCHECKED
+    ) -> Awaitable[list[Result]]:
         """Make one or more changes, even if the caller is cancelled, and give their results."""
 
     @abstractmethod
     def post(self, changes: Changes) -> None:
         """Make one or more changes if that is possible, without waiting for the result."""
+
+    @abstractmethod
+    async def page(self, scope: Scope, cursor: object) -> Page:
+        """A page of what is stored, whatever limits wrote it. The first has a cursor of None."""
+
+    @abstractmethod
+    async def erase(self, key: StoredKey) -> None:
+        """Delete all that the key has under this limiter's name, whatever limits wrote it."""
+
+    def kind_of(self, limit: Limit) -> Kind:
+        """As a page gives it for that limit's counts."""
+        return Kind(limit.name, limit.strategy.shape)
 
     @property
     def on_background_loop(self) -> "Counts":

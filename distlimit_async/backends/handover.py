@@ -6,7 +6,8 @@ from functools import partial
 from distlimit_async._core.changes import Change, Changes, Result, only_withdraw
 from distlimit_async.backends.background import Job, background
 from distlimit_async.backends.counts import Counts
-from distlimit_async.calls import Answer, Call, Keys
+from distlimit_async.backends.listing import Kind, Page, Scope
+from distlimit_async.calls import UNCHECKED, Answer, Basis, Call, Keys, Limit, StoredKey
 
 
 class HandedOverCounts(Counts):
@@ -29,8 +30,19 @@ class HandedOverCounts(Counts):
     async def peek(self, call: Call) -> Answer:
         return background.run(Job(partial(self._counts.peek, call)))
 
-    async def adjust(self, changes: Sequence[Change[Result]]) -> list[Result]:
-        return background.run(Job(lambda: self._counts.adjust(changes)))
+    async def adjust(
+        self, changes: Sequence[Change[Result]], basis: Basis = UNCHECKED
+    ) -> list[Result]:
+        return background.run(Job(lambda: self._counts.adjust(changes, basis)))
+
+    async def page(self, scope: Scope, cursor: object) -> Page:
+        return background.run(Job(partial(self._counts.page, scope, cursor)))
+
+    async def erase(self, key: StoredKey) -> None:
+        background.run(Job(partial(self._counts.erase, key)))
+
+    def kind_of(self, limit: Limit) -> Kind:
+        return self._counts.kind_of(limit)
 
     def post(self, changes: Changes) -> None:
         if only_withdraw(changes):

@@ -26,6 +26,7 @@ from distlimit_async._core.clock import Clock
 from distlimit_async._core.forks import restart_after_fork
 from distlimit_async.backends.background import background, started
 from distlimit_async.backends.counts import Counts
+from distlimit_async.backends.roster import Place, Roster
 from distlimit_async.calls import Limit, Receipt, StoredKey
 from distlimit_async.errors import has_not_run
 from distlimit_async.units import FOREVER, MILLISECOND, SECOND
@@ -68,6 +69,10 @@ class Lease:
     def span(self) -> int:
         return self.limit.strategy.span
 
+    @property
+    def place(self) -> Place:
+        return Place(self.counts, self.index, self.key)
+
     def is_in_use(self) -> bool:
         if self.progress is None:
             return True
@@ -96,6 +101,7 @@ class Renewer:
     def hold(self, lease: Lease) -> None:
         with self._lock:
             self._schedule(lease, TICKS_TO_RENEWAL, since=lease.expires_at - lease.span)
+        self._roster.enter(lease.place, lease, lease.slots)
         background.rest_before_fork()
 
     def is_lost(self, lease: Lease) -> bool:
@@ -109,6 +115,7 @@ class Renewer:
         There is no change if it has been made already, or must wait for a renewal's answer.
         """
         self.is_lost(lease)
+        self._leave_roster(lease)
         with self._lock:
             if lease.state is LeaseState.RELEASED:  # The renewer sees to whatever is left to do.
                 return False, None
@@ -131,7 +138,11 @@ class Renewer:
             if lease.state not in (LeaseState.HELD, LeaseState.DROPPED):
                 return
             lease.state = LeaseState.LOST
+        self._leave_roster(lease)
         lease.on_lost(lease)
+
+    def _leave_roster(self, lease: Lease) -> None:
+        self._roster.leave(lease.place, lease)
 
     def _schedule(self, lease: Lease, ticks: int, since: int) -> None:
         tick = lease.span // _TICKS_IN_A_LEASE
@@ -182,7 +193,7 @@ class Renewer:
         """
         now, lost = self.clock.steady(), []
         # By count, and then by charge: leases that were renewed together have become one charge.
-        counts: dict[tuple[bool, Counts, int, StoredKey], dict[object, list[Lease]]] = {}
+        counts: dict[tuple[bool, Place], dict[object, list[Lease]]] = {}
         with self._lock:
             for lease in leases:
                 is_to_release = lease.state is LeaseState.RELEASED and lease.can_give_back
@@ -191,15 +202,16 @@ class Renewer:
                     self._schedule(lease, 1, now)
                 elif (is_held or is_to_release) and now < lease.expires_at:
                     lease.is_on_its_way = True
-                    count = is_to_release, lease.counts, lease.index, lease.key
-                    charges = counts.setdefault(count, {})
+                    charges = counts.setdefault((is_to_release, lease.place), {})
                     charges.setdefault((id(lease.receipt), lease.can_give_back), []).append(lease)
                 else:
                     lost.append(lease)
-        for (is_to_release, *_), charges in counts.items():
+        for (is_to_release, place), charges in counts.items():
             groups = list(charges.values())
             for start in range(0, len(groups), _MOST_IN_A_CALL):
                 self._send(is_to_release, groups[start : start + _MOST_IN_A_CALL], now)
+            if not is_to_release:
+                self._roster.write(place)
         for lease in lost:
             self._lose(lease)
 
@@ -248,3 +260,4 @@ class Renewer:
         self._due: dict[int, dict[Lease, None]] = defaultdict(dict)  # by the instant of a tick
         self.next_due = FOREVER
         self._timer = None
+        self._roster = Roster(self.clock)

@@ -1,14 +1,15 @@
 """A verb on its way to a store in a batch, and how its outcome reaches its caller."""
 
 from asyncio import Future
+from collections.abc import Iterable
 from operator import attrgetter
 from typing import Any
 
 from distlimit_async._core.changes import Changes, undoing
-from distlimit_async.calls import Answer, Call
+from distlimit_async.calls import UNCHECKED, Answer, Basis, Call, StoredKey
 from distlimit_async.errors import BackendUnavailable, LimiterError
 
-_key_of = attrgetter("key")
+_key_of, _index_and_key_of = attrgetter("key"), attrgetter("index", "key")
 
 
 class Request:
@@ -39,9 +40,14 @@ class Request:
             self.future.set_exception(own_copy(error, may_have_run))
 
 
-def keys_of(changes: Changes) -> Call:
+def keys_of(changes: Changes, basis: Basis = UNCHECKED) -> Call:
     """What stands for the call in an adjustment."""
-    return Call(tuple(map(_key_of, changes)), ())
+    return Call(tuple(map(_key_of, changes)), (), basis=basis)
+
+
+def indexed_keys(call: Call, changes: Changes) -> Iterable[tuple[int, StoredKey]]:
+    """The keys of a call or of its changes, each after the index of its limit."""
+    return map(_index_and_key_of, changes) if changes else enumerate(call.keys)
 
 
 def own_copy(error: Exception, may_have_run: bool) -> Exception:

@@ -7,7 +7,7 @@ import sys
 
 import click
 
-from distlimit_async.cli import keys, naming, run, top
+from distlimit_async.cli import amounts, keys, naming, run, top, usage
 from distlimit_async.cli.doctor.command import doctor
 from distlimit_async.cli.output import say
 from distlimit_async.errors import LimiterError
@@ -16,10 +16,14 @@ from distlimit_async.errors import LimiterError
 @click.group(
     commands=[
         keys.peek,
-        keys.usage,
+        usage.usage,
         keys.reset,
         keys.block,
         keys.unblock,
+        keys.forget,
+        amounts.override,
+        amounts.scale,
+        amounts.overrides,
         top.top,
         run.run,
         doctor,

@@ -1,17 +1,18 @@
 """The commands that read or change one key."""
 
 import math
-from collections.abc import Mapping, Sequence
-from datetime import datetime
+from collections.abc import Sequence
 
 import click
 from rich.text import Text
 
-from distlimit_async import AsyncLimiter, Decision, Usage
-from distlimit_async.calls import Cost, Key
-from distlimit_async.cli import mismatch, naming, output
+from distlimit_async import AsyncLimiter, Decision, Override
+from distlimit_async._engine import survey
+from distlimit_async.backends.listing import Scope
+from distlimit_async.calls import Key, stored_key
+from distlimit_async.cli import amounts, mismatch, naming, output, stored
 from distlimit_async.cli.output import Failure, shown, spell
-from distlimit_async.cli.overdue import overdue_slots
+from distlimit_async.cli.slots import SlotsInUse, slots_of
 from distlimit_async.cli.values import cost_option, duration, limit_option, read_cost, read_key
 
 
@@ -26,55 +27,32 @@ def peek(text: str, limits: Sequence[str], costs: Sequence[str], as_json: bool) 
     limiter, cost = naming.limiter(), read_cost(costs)
     key = read_key(limiter, text, limits)
 
-    async def work() -> tuple[Decision, dict[str, int]]:
-        decision = await _peek(limiter, key, cost)
+    async def work() -> tuple[Decision, list[Override], dict[str, SlotsInUse]]:
+        decision = await stored.peek(limiter, key, cost)
         # A block is the answer whatever the limits are.
         await mismatch.check(limiter, key, refuse=not decision.blocked)
-        return decision, await overdue_slots(limiter, key, decision)
+        return decision, await _changes_for(limiter, key), await slots_of(limiter, key, decision)
 
-    decision, overdue = naming.complete(naming.backend_of(limiter), work())
+    decision, changes, slots = naming.complete(naming.backend_of(limiter), work())
     if limiter.shadow and not decision:
         output.say("the limiter is in shadow mode, so it lets this call through all the same")
     if as_json:
         fields = output.fields(decision)
-        for name, slots in overdue.items():
-            fields["limits"][name]["overdue"] = slots
+        fields["overrides"] = [each.as_dict() for each in changes]
+        for name, in_use in slots.items():
+            fields["limits"][name] |= in_use.fields()
         output.print_json({"key": key} | fields)
         return
     table = output.table(*output.FIGURES, "Strategy")
     for name, status in decision.limits.items():
         table.add_row(*output.figures(name, decision), Text(repr(status.strategy)))
     output.show(Text(f"{shown(key)}: {_describe(decision)}"), table)
-    for name, slots in overdue.items():
-        if slots:
-            click.echo(f"{shown(name)}: {slots:,} in use but not renewed; the holder may be dead")
-
-
-@click.command()
-@click.argument("text", metavar="KEY")
-@limit_option
-@output.json_option
-@naming.options
-def usage(text: str, limits: Sequence[str], as_json: bool) -> None:
-    """Show what KEY has used of each limit, whatever blocks and waiters there are."""
-    limiter = naming.limiter()
-    key = read_key(limiter, text, limits)
-
-    async def work() -> Mapping[str, Usage]:
-        await mismatch.check(limiter, key, refuse=True)
-        return await limiter.usage(key)
-
-    by_name = naming.complete(naming.backend_of(limiter), work())
-    if as_json:
-        output.print_json({"key": key, "limits": {n: u.as_dict() for n, u in by_name.items()}})
-        return
-    table = output.table("Limit", "Used", "Capacity", "Remaining", "Resets at", "Blocked until")
-    for name, each in by_name.items():
-        counts = each.used, each.capacity, each.remaining
-        cells = ["unlimited" if count is None else f"{count:,}" for count in counts]
-        times = _time(each.resets_at), _time(each.blocked_until)
-        table.add_row(*map(Text, [shown(name), *cells, *times]))
-    output.show(table)
+    for each in changes:
+        whose = "Scale" if each.key is None else f"Override of {shown(each.key)}"
+        click.echo(f"{whose}: {amounts.describe(each)}")
+    for name, in_use in slots.items():
+        for line in in_use.lines():
+            click.echo(f"{shown(name)}: {line}")
 
 
 @click.command()
@@ -82,14 +60,14 @@ def usage(text: str, limits: Sequence[str], as_json: bool) -> None:
 @limit_option
 @naming.options
 def reset(text: str, limits: Sequence[str]) -> None:
-    """Forget KEY's usage, and free its slots. A block stays."""
+    """Forget KEY's usage, and free its slots. A block or an override stays."""
     limiter = naming.limiter()
     key = read_key(limiter, text, limits)
 
     async def work() -> Decision:
         await mismatch.check(limiter, key, refuse=True)
         await limiter.reset(key)
-        return await _peek(limiter, key)
+        return await stored.peek(limiter, key)
 
     after = naming.complete(naming.backend_of(limiter), work())
     still = f", but still {_describe(after)}; unblock lifts that" if after.blocked else ""
@@ -111,7 +89,7 @@ def block(text: str, seconds: float, limits: Sequence[str]) -> None:
     async def work() -> Decision:
         await mismatch.check(limiter, key, refuse=False)
         await limiter.block(key, seconds)
-        return await _peek(limiter, key)
+        return await stored.peek(limiter, key)
 
     after = naming.complete(naming.backend_of(limiter), work())
     longer = after.retry_after > seconds
@@ -130,10 +108,10 @@ def unblock(text: str, limits: Sequence[str]) -> None:
     key = read_key(limiter, text, limits)
 
     async def work() -> tuple[Decision, Decision]:
-        before = await _peek(limiter, key)
+        before = await stored.peek(limiter, key)
         await mismatch.check(limiter, key, refuse=False)
         await limiter.unblock(key)
-        return before, await _peek(limiter, key)
+        return before, await stored.peek(limiter, key)
 
     before, after = naming.complete(naming.backend_of(limiter), work())
     if after.blocked:
@@ -142,15 +120,28 @@ def unblock(text: str, limits: Sequence[str]) -> None:
     click.echo(f"{shown(key)}: {'unblocked' if before.blocked else 'was not blocked'}{still}")
 
 
-async def _peek(limiter: AsyncLimiter, key: Key, cost: Cost = 1) -> Decision:
-    """Peek at the limits that the key names, ignoring `shadow` and `on_outage`."""
-    chosen = {n: s for n, s in limiter.limits.items() if isinstance(key, str) or n in key}
-    limits = chosen if limiter._policy.named else list(chosen.values())
-    return await AsyncLimiter(limits, limiter.backend, name=limiter.name).peek(key, cost=cost)
+@click.command()
+@click.argument("key", metavar="KEY")
+@naming.options
+def forget(key: str) -> None:
+    """Erase all that is stored for KEY: its counts under any limits, its block and its override."""
+    limiter = naming.limiter()
+
+    async def work() -> bool:
+        pages = stored.pages(limiter, Scope(stored_key(key)))
+        if not (was_there := any([page async for page in pages])):
+            await mismatch.check(limiter, None, refuse=False)
+        await limiter.forget(key)
+        return was_there
+
+    was_there = naming.complete(naming.backend_of(limiter), work())
+    click.echo(f"{shown(key)}: {'forgotten' if was_there else 'had no count, block or override'}")
 
 
-def _time(instant: datetime | None) -> str:
-    return f"{instant:%Y-%m-%d %H:%M:%S} UTC" if instant else "-"
+async def _changes_for(limiter: AsyncLimiter, key: Key) -> list[Override]:
+    """The scales, and the key's overrides."""
+    scales = await survey.scales(limiter._tier, limiter._engine.in_force)
+    return scales + await amounts.overrides_of(limiter, key)
 
 
 def _describe(decision: Decision) -> str:

@@ -3,15 +3,13 @@
 A wrong name, period or strategy names counts that nobody writes, so every key would look fresh.
 """
 
-from collections.abc import Collection
+from collections.abc import Iterable
 
-from redis.exceptions import ResponseError
-
-from distlimit_async import AsyncLimiter, BackendMisconfigured, Concurrency, RedisBackend
-from distlimit_async.backends.redis import inspection, layout
-from distlimit_async.backends.redis.layout import Kind
-from distlimit_async.calls import Key
-from distlimit_async.cli.naming import STRATEGIES, redis_of
+from distlimit_async import AsyncLimiter, Concurrency
+from distlimit_async.backends.listing import CommandRefused, Entry, Kind, Scope
+from distlimit_async.calls import Key, stored_key
+from distlimit_async.cli import stored
+from distlimit_async.cli.naming import STRATEGIES
 from distlimit_async.cli.output import Failure, say
 
 _MOST_PAGES, _MOST_ENTRIES = 200, 5000  # of a sample
@@ -20,19 +18,16 @@ _ADVICE = "or name the limiter or its tier with --limiter"
 
 
 def kinds_of(limiter: AsyncLimiter) -> set[Kind]:
-    return {layout.kind(name, strategy) for name, strategy in limiter.limits.items()}
+    counts = limiter._tier.gate.counts
+    return set(map(counts.kind_of, counts.limits))
 
 
-def kinds_in(entries: Collection[inspection.Entry]) -> set[Kind]:
-    return {(entry.limit, entry.shape) for entry in entries if entry.shape}
-
-
-def differs(whose: str, stored: set[Kind], limiter: AsyncLimiter) -> str:
+def differs(whose: str, kinds: set[Kind], limiter: AsyncLimiter) -> str:
     """The message for counts that are all of other kinds than the limiter's."""
     ours = kinds_of(limiter)
-    has_slots = any(shape.startswith(f"{Concurrency.code}-") for _, shape in stored)
+    has_slots = any(shape.startswith(f"{Concurrency.code}-") for _, shape in kinds)
     options = "--slots and --lease" if has_slots else "--rate and --strategy"
-    found = f"{whose} counted by {_describe(stored)}, not by {_describe(ours)}"
+    found = f"{whose} counted by {_describe(kinds)}, not by {_describe(ours)}"
     return f"{found}; check {options}, {_ADVICE}"
 
 
@@ -43,54 +38,76 @@ def leaves_out(whose: str, others: set[Kind]) -> str:
 
 async def nothing_stored(limiter: AsyncLimiter) -> str:
     """The message for a name that nothing was found under."""
-    backend = redis_of(limiter)
-    names = {entry.namespace for entry in await _sample(backend, None)} - {limiter.name}
+    entries = await _sample(limiter, Scope(every_limiter=True))
+    names = {entry.namespace for entry in entries} - {limiter.name}
     found = f"; the names in use are {_listed([repr(name) for name in names])}" if names else ""
-    return f"found nothing under the name {limiter.name!r} and prefix {backend.prefix!r}{found}"
+    prefix = getattr(limiter.backend, "prefix", None)
+    where = f" and prefix {prefix!r}" if prefix else ""
+    return f"found nothing under the name {limiter.name!r}{where}{found}"
 
 
-async def check(limiter: AsyncLimiter, key: Key, *, refuse: bool) -> None:
+async def after_scan(limiter: AsyncLimiter, kinds: set[Kind], is_empty: bool) -> str:
+    """The warning, if any, for a scan that has met these kinds of count."""
+    if are_all_other(limiter, kinds):
+        return differs(f"the keys of {limiter.name!r} are", kinds, limiter)
+    if others := kinds - kinds_of(limiter):
+        return leaves_out("some keys are", others)
+    return await nothing_stored(limiter) if is_empty and not kinds else ""
+
+
+def are_all_other(limiter: AsyncLimiter, kinds: set[Kind]) -> bool:
+    return bool(kinds) and not kinds & kinds_of(limiter)
+
+
+async def check(limiter: AsyncLimiter, key: Key | None, *, refuse: bool) -> None:
     """Warn of any mismatch. With `refuse`, fail if the key has counts but none is the limiter's."""
-    if not isinstance(limiter.backend, RedisBackend):
-        return  # Only Redis can be asked what it stores.
-    backend, ours = redis_of(limiter), kinds_of(limiter)
     try:
-        entries = await _sample(backend, limiter.name)
-    except BackendMisconfigured as error:
-        if not isinstance(error.__cause__, ResponseError):
-            raise
-        await limiter.peek(cost=0)  # if the limiter cannot work either, that is the one error
-        say(f"could not compare the limits with what is stored: {error.__cause__}")
-        return
-    in_use, warnings = kinds_in(entries), []
-    for text in sorted({key} if isinstance(key, str) else set(key.values())):
-        stored = {
-            k for k in in_use | ours if await inspection.holds(backend, limiter.name, text, k)
-        }
-        in_use |= stored  # which the sample may have missed
-        if stored and not stored & ours:
-            warnings.append(differs(f"the key {text!r} is", stored, limiter))
+        entries = await _sample(limiter, Scope())
+    except CommandRefused as refusal:
+        return say(f"could not compare the limits with what is stored: {refusal}")
+    ours, in_use, warnings = kinds_of(limiter), _kinds_in(entries), []
+    texts = [] if key is None else [key] if isinstance(key, str) else sorted({*key.values()})
+    for text in texts if not in_use or in_use - ours else ():  # On Redis, each is a whole scan.
+        pages = stored.pages(limiter, Scope(stored_key(text)))
+        its_own = _kinds_in([entry async for page in pages for entry in page])
+        in_use |= its_own  # which the sample may have missed
+        if are_all_other(limiter, its_own):
+            warnings.append(differs(f"the key {text!r} is", its_own, limiter))
             if refuse:
                 raise Failure(warnings[-1])
-        elif stored - ours:
-            warnings.append(leaves_out(f"the key {text!r} is", stored - ours))
+        elif its_own - ours:
+            warnings.append(leaves_out(f"the key {text!r} is", its_own - ours))
     if not entries and not in_use:
         warnings.append(await nothing_stored(limiter))
-    elif not warnings and in_use and not in_use & ours:
-        warnings.append(differs(f"other keys of {limiter.name!r} are", in_use, limiter))
+    elif not warnings and are_all_other(limiter, in_use):
+        whose = f"{'other' if texts else 'the'} keys of {limiter.name!r} are"
+        warnings.append(differs(whose, in_use, limiter))
     for warning in warnings:
         say(warning)
 
 
-async def _sample(backend: RedisBackend, namespace: str | None) -> list[inspection.Entry]:
+async def check_before_scan(limiter: AsyncLimiter) -> None:
+    """Fail if every key would look unused, before any has been printed."""
+    if are_all_other(limiter, kinds := _kinds_in(await _sample(limiter, Scope()))):
+        async for page in stored.pages(limiter, Scope()):
+            if not are_all_other(limiter, kinds | _kinds_in(page)):
+                return
+        raise Failure(differs(f"the keys of {limiter.name!r} are", kinds, limiter))
+
+
+async def _sample(limiter: AsyncLimiter, scope: Scope) -> list[Entry]:
     """All the entries of a small database, and the first of a large one."""
-    entries: list[inspection.Entry] = []
+    entries: list[Entry] = []
     pages = 0
-    async for page in inspection.scan(backend, namespace):
-        entries += page.entries
+    async for page in stored.pages(limiter, scope):
+        entries += page
         if (pages := pages + 1) >= _MOST_PAGES or len(entries) >= _MOST_ENTRIES:
             break
     return entries
+
+
+def _kinds_in(entries: Iterable[Entry]) -> set[Kind]:
+    return {entry.kind for entry in entries if entry.kind}
 
 
 def _describe(kinds: set[Kind]) -> str:
@@ -99,7 +116,7 @@ def _describe(kinds: set[Kind]) -> str:
     described = []
     for limit, shape in kinds:
         code, _, period = shape.partition("-")
-        named = "" if limit is None else f" named {limit!r}"
+        named = "" if limit in (None, period, "concurrent") else f" named {limit!r}"
         if code == Concurrency.code:
             described.append(f"slots{named} with a lease of {period}")
         else:

@@ -19,7 +19,6 @@ from distlimit_async import (
     LeakyBucket,
     Limiter,
     MemoryBackend,
-    RedisBackend,
     SlidingWindowCounter,
     SlidingWindowLog,
     SQLiteBackend,
@@ -121,11 +120,9 @@ def backend_of(limiter: AsyncLimiter) -> Backend:
     return limiter.backend
 
 
-def redis_of(limiter: AsyncLimiter) -> RedisBackend:
-    """The backend, for what looks into Redis itself."""
-    if not isinstance(backend := backend_of(limiter), RedisBackend):
-        raise click.UsageError(f"this command is only for Redis, not a {type(backend).__name__}")
-    return backend
+def address_of(limiter: AsyncLimiter) -> str:
+    """Where its counts are; never with a password."""
+    return repr(limiter.backend).partition(" ")[2].removesuffix(">")
 
 
 def complete(backend: Backend, work: Coroutine[Any, Any, T]) -> T:

@@ -4,16 +4,20 @@ import json
 import math
 import re
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import datetime
 from typing import Any
 
 import click
 from rich.console import Console, RenderableType
+from rich.progress import Progress
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
 from distlimit_async._core.passwords import redacted
-from distlimit_async.calls import Key
+from distlimit_async.calls import Key, StoredKey
 from distlimit_async.decision import Decision, LimitStatus
 from distlimit_async.strategies.special_amounts import SpecialAmount, Unlimited
 
@@ -68,6 +72,10 @@ def spell(seconds: float) -> str:
     return text
 
 
+def instant(when: datetime | None) -> str:
+    return f"{when:%Y-%m-%d %H:%M:%S} UTC" if when else "-"
+
+
 def usage(status: LimitStatus) -> float:
     """The share of a limit that is spent."""
     return 1 - status.remaining / status.capacity if status.capacity else 1
@@ -120,6 +128,26 @@ def show(*parts: RenderableType) -> None:
     with screen.capture() as capture:
         screen.print(*parts)
     click.echo(re.sub(r"(?m) +$", "", capture.get()), nl=False)
+
+
+@contextmanager
+def progress_bar(is_wanted: bool = True) -> Iterator[Callable[[float | None, int], None]]:
+    """On standard error, if that is a terminal. It takes the share that is done, and the keys."""
+    # A quiet console, because in rich 13 a bar that is disabled still prints a line break.
+    errors = Console(stderr=True, quiet=not (is_wanted and sys.stderr.isatty()))
+    with Progress(console=errors, transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task("Scanning", total=None)
+
+        def show_progress(share: float | None, keys: int) -> None:
+            total, text = None if share is None else 1, f"Scanning: {keys:,} keys"
+            bar.update(task, total=total, completed=share, description=text)
+
+        yield show_progress
+
+
+def key_fields(key: StoredKey) -> dict[str, Any]:
+    """A key for JSON."""
+    return {"key": key} if isinstance(key, str) else {"key": None, "key_sha256": key.hex()}
 
 
 def fields(decision: Decision) -> dict[str, Any]:

@@ -6,12 +6,10 @@ import sys
 import click
 from rich.console import Console, Group
 from rich.live import Live
-from rich.progress import Progress
 from rich.table import Table
 from rich.text import Text
 
 from distlimit_async import AsyncLimiter, BackendUnavailable
-from distlimit_async.backends.redis import inspection
 from distlimit_async.cli import mismatch, naming, output
 from distlimit_async.cli.ranking import Ranking, Row, rank
 from distlimit_async.cli.values import duration
@@ -46,7 +44,7 @@ def top(count: int, interval: float, once: bool, as_json: bool) -> None:
     if interval < _SHORTEST_INTERVAL:
         raise click.UsageError(f"--interval must be {_SHORTEST_INTERVAL} s or more, not {interval}")
     limiter, console = naming.limiter(), output.console()
-    backend = naming.redis_of(limiter)
+    backend = naming.backend_of(limiter)
     if sys.stdout.isatty() and console.is_interactive and not once and not as_json:
         naming.complete(backend, _watch(limiter, count, interval, console))
         return
@@ -58,14 +56,11 @@ def top(count: int, interval: float, once: bool, as_json: bool) -> None:
 
 
 async def _scan_once(limiter: AsyncLimiter, count: int) -> Ranking:
-    # A quiet console, because in rich 13 a bar that is disabled still prints a line break.
-    bar = Progress(console=Console(stderr=True, quiet=not sys.stderr.isatty()), transient=True)
-    with bar:
-        task = bar.add_task("Scanning", total=1)
+    with output.progress_bar() as show_progress:
         async for ranking in rank(limiter, count):
-            bar.update(task, completed=ranking.progress)
+            show_progress(ranking.progress, ranking.active_count + ranking.blocked_count)
     if warning := await _warning(limiter, ranking):
-        if _all_other(limiter, ranking) and not ranking.blocked:
+        if mismatch.are_all_other(limiter, ranking.kinds) and not ranking.blocked:
             raise output.Failure(warning)
         output.say(warning)
     return ranking
@@ -85,8 +80,9 @@ async def _watch(limiter: AsyncLimiter, count: int, interval: float, console: Co
         while True:
             try:
                 async for ranking in rank(limiter, count):
-                    if ranking.progress < 1:
-                        show(last or ranking, f"Scanning: {ranking.progress:.0%}  {warning}")
+                    if ranking.progress != 1:
+                        share = "" if ranking.progress is None else f": {ranking.progress:.0%}"
+                        show(last or ranking, f"Scanning{share}  {warning}")
                 last, warning = ranking, await _warning(limiter, ranking)
                 show(last, warning)
             except BackendUnavailable as outage:
@@ -97,21 +93,13 @@ async def _watch(limiter: AsyncLimiter, count: int, interval: float, console: Co
             await asyncio.sleep(interval)
 
 
-def _all_other(limiter: AsyncLimiter, ranking: Ranking) -> bool:
-    return bool(ranking.kinds) and not ranking.kinds & mismatch.kinds_of(limiter)
-
-
 async def _warning(limiter: AsyncLimiter, ranking: Ranking) -> str:
-    if _all_other(limiter, ranking):
-        return mismatch.differs(f"the keys of {limiter.name!r} are", ranking.kinds, limiter)
-    if others := ranking.kinds - mismatch.kinds_of(limiter):
-        return mismatch.leaves_out("some keys are", others)
-    return "" if ranking.kinds or ranking.blocked else await mismatch.nothing_stored(limiter)
+    return await mismatch.after_scan(limiter, ranking.kinds, is_empty=not ranking.blocked)
 
 
 def _title(limiter: AsyncLimiter, ranking: Ranking) -> Text:
     return Text(
-        f"{output.shown(limiter.name)} at {inspection.address(naming.redis_of(limiter))}: "
+        f"{output.shown(limiter.name)} at {naming.address_of(limiter)}: "
         f"{ranking.active_count:,} in use, {ranking.blocked_count:,} blocked"
     )
 
@@ -122,8 +110,10 @@ def _tables(ranking: Ranking, room: int) -> list[Table]:
     rows = blocked + ranking.fullest[: room - len(blocked)]
     table = output.table("Key", *output.FIGURES)
     for row in rows:
-        key = inspection.user_key(row.text)
-        label = Text(f"sha256:{row.text[2:14]}", "dim") if key is None else Text(output.shown(key))
+        if isinstance(row.key, str):
+            label = Text(output.shown(row.key))
+        else:
+            label = Text(f"sha256:{row.key.hex()[:12]}", "dim")
         cells = output.figures(row.limit, row.decision)
         if row.decision.blocked:
             cells[1:3] = Text("blocked", "bold red"), Text()
@@ -135,6 +125,4 @@ def _tables(ranking: Ranking, room: int) -> list[Table]:
 
 
 def _fields(row: Row) -> dict[str, object]:
-    key = inspection.user_key(row.text)
-    digest = {"key_sha256": row.text[2:]} if key is None else {}
-    return {"key": key, **digest, **output.fields(row.decision)}
+    return output.key_fields(row.key) | output.fields(row.decision)

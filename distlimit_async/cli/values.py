@@ -1,12 +1,14 @@
-"""Reads what operators type for a duration, a key and a cost."""
+"""Reads what operators type for a duration, a factor, a key, a cost and amounts."""
 
 import math
 import re
 from collections.abc import Sequence
+from fractions import Fraction
 
 import click
 
 from distlimit_async._api.limiter import AsyncLimiter
+from distlimit_async._core.policy import Amounts
 from distlimit_async._core.rates import parse_rates
 from distlimit_async.calls import Cost, Key
 from distlimit_async.units import CENTURY, SECOND
@@ -59,6 +61,15 @@ def _seconds_in(unit: str) -> float:
     return period
 
 
+def factor(text: str) -> float:
+    """From `0.5`, `50%`, `1/2` or `0.5x`."""
+    if not (
+        found := re.fullmatch(rf"x?({_NUMBER}|[0-9]+/[1-9][0-9]*) ?([%x]?)", text.strip().lower())
+    ):
+        raise click.BadParameter(f"write a factor like 0.5, 50% or 1/2, not {text!r}")
+    return float(Fraction(found[1]) / (100 if found[2] == "%" else 1))
+
+
 def by_name(option: str, items: Sequence[str]) -> dict[str, str]:
     """Read the values of a repeated option that are each `NAME=VALUE`."""
     found = {}
@@ -92,6 +103,16 @@ def read_cost(costs: Sequence[str]) -> Cost:
     if len(costs) == 1 and "=" not in costs[0]:
         return whole_number("--cost", costs[0])
     return {name: whole_number("--cost", text) for name, text in by_name("--cost", costs).items()}
+
+
+def read_amounts(amounts: Sequence[str]) -> Amounts:
+    def amount(text: str) -> float:
+        is_unlimited = text.strip().lower() in ("unlimited", "inf", "infinity")
+        return math.inf if is_unlimited else whole_number("an amount, if not 'unlimited',", text)
+
+    if len(amounts) == 1 and "=" not in amounts[0]:
+        return amount(amounts[0])
+    return {name: amount(text) for name, text in by_name("the amount", amounts).items()}
 
 
 def whole_number(option: str, text: str) -> int:

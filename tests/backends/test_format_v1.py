@@ -74,7 +74,9 @@ async def test_a_count_is_written(server, make, clock, kind):
         )  # a generation is random
 
     await history(make(STRATEGIES[kind], name="api"), clock)
-    assert {key.removeprefix(HEAD): read(key) for key in server.cli("KEYS", "*")} == STORED[kind][0]
+    assert {key.removeprefix(HEAD): read(key) for key in server.cli("KEYS", HEAD + "*")} == STORED[
+        kind
+    ][0]
 
 
 @pytest.mark.parametrize("tail", ["block", "calls:block"])

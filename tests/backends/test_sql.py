@@ -57,6 +57,7 @@ async def test_schema_version_1(make, clock, sql):
 
     log, queued = rows.pop("a%7Cb|%C3%A9%00|count|log|sl-1m"), rows.pop("a%7Cb|w|count|user|tb-1m")
     page = rows.pop("a%7Cb|%C3%A9%00|count|log|sl-1m|0")
+    assert rows.pop("a%7Cb|#|limiter")[:2] == [now, now + 90 * 86_400_000_000]
     assert rows == {
         "version": 1,
         f"a%7Cb|#{sha256(b'k' * 201).hexdigest()}|block": [now, now + 5_000_000],

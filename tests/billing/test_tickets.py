@@ -170,7 +170,7 @@ async def test_only_a_ticket_that_changes_something_has_a_record(server, on_redi
     permit = await limiter.acquire("k", cost=5)
     await permit.settle(9)
     await limiter.settle(permit.ticket, 9)
-    assert server.cli("DBSIZE") == 1
+    assert not server.cli("KEYS", "*:ticket:*")
     await permit.settle(12)
     (record,) = server.cli("KEYS", "*:ticket:*")
     assert server.cli("TTL", record) == pytest.approx(WEEK.total_seconds(), abs=120)

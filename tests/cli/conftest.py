@@ -12,7 +12,7 @@ from distlimit_async import *
 print("starting up")
 backend = RedisBackend(os.environ["DISTLIMIT_REDIS_URL"], timeout=30)
 api = AsyncLimiter("10/hour", backend, name="api")
-lenient = AsyncLimiter("10/hour", backend, name="api", shadow=True, on_outage="allow")
+lenient = AsyncLimiter("10/hour", backend, name="trial", shadow=True, on_outage="allow")
 named = AsyncLimiter({"org": "100/hour", "user": "10/hour"}, backend, name="api")
 monthly = AsyncLimiter(CalendarWindow(10, "month", tz="Europe/Paris"), backend, name="api")
 unlimited, suspended = api.with_amounts(float("inf")), api.with_amounts(0)

@@ -117,7 +117,7 @@ def test_a_distant_server(server):
 @pytest.mark.parametrize(
     ("host", "kind", "warnings"),
     [
-        ("twemproxy", "a sharding proxy", ["scan"]),
+        ("twemproxy", "a sharding proxy", []),
         ("slots", "keeps slots apart", []),
         ("kvrocks", "one whole server", []),
     ],
@@ -162,7 +162,7 @@ def test_the_other_commands_behind_a_proxy(hosted):
     cli, limiter = Cli(hosted("twemproxy").url), ("--name", "api", "--rate", "5/hour")
     assert cli(*limiter, "block", "ann", "60s").returncode == 0
     assert "blocked" in cli(*limiter, "peek", "ann").stdout
-    assert "servers behind it" in cli(*limiter, "top").stderr
+    assert [row["key"] for row in cli.json(*limiter, "top")] == ["ann"]
 
 
 def test_an_old_server():

@@ -29,7 +29,7 @@ def test_a_blocking_limiter_can_be_named_and_keeps_its_options(cli):
 async def test_json_has_the_fields_of_a_decision(cli, api):
     await api.charge("a", cost=10)
     found = cli.json("peek", "a", *API)
-    assert found.keys() == {"key"} | {
+    assert found.keys() == {"key", "overrides"} | {
         name for name, member in vars(Decision).items() if isinstance(member, property)
     }
     assert (found["allowed"], found["remaining"], found["limit_name"]) == (False, 0, "1h")
@@ -86,11 +86,18 @@ async def test_mapping_keys(cli, backend):
     assert "as a whole key" in cli.error("unblock", "42", "--limit", "user", *NAMED, status=1)
 
 
-async def test_an_imported_limiter_is_read_without_its_shadow(cli, api):
-    await api.charge("a", cost=10)
+async def test_an_imported_limiter_is_read_without_its_shadow(cli, backend):
+    await AsyncLimiter("10/hour", backend, name="trial").charge("a", cost=10)
     result = cli("peek", "a", "--limiter", "program:lenient", "--json")
     assert json.loads(result.stdout)["allowed"] is False
     assert "shadow mode" in result.stderr
+
+
+async def test_a_shadows_block_is_lifted(cli, backend):
+    limiter = AsyncLimiter("10/hour", backend, name="trial")
+    await limiter.block("a", 600)
+    assert cli("unblock", "a", "--limiter", "program:lenient").stdout == "a: unblocked\n"
+    assert await limiter.peek("a")
 
 
 def test_an_outage_is_not_hidden_by_the_limiters_policy(cli, tmp_path):

@@ -26,7 +26,6 @@ def test_a_key_is_reset(store):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (["top", "--url", "sqlite:///a.db"], "only for Redis"),
         (["peek", "k", "--url", "sqlite:///a.db", "--prefix", "p"], "takes no --prefix"),
         (["peek", "k", "--url", "memory://"], "no counts that another process can reach"),
     ],

@@ -67,7 +67,7 @@ async def test_a_large_database_is_scanned_in_steps(api, server):
     steps = [(ranking.progress, ranking) async for ranking in rank(api, 3)]
     progress, ranking = [step[0] for step in steps], steps[-1][1]
     assert len(progress) > 2 and progress == sorted(progress) and progress[-1] == 1
-    assert (ranking.active_count, ranking.fullest[0].text) == (3500, "k1234")
+    assert (ranking.active_count, ranking.fullest[0].key) == (3500, "k1234")
     assert "cmdstat_keys" not in server.cli("INFO", "commandstats")
 
 

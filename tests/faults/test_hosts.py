@@ -238,7 +238,7 @@ async def test_the_setting_skips_the_survey_and_travels_in_a_pickle(connect, sha
         copy = pickle.loads(pickle.dumps(connect(server.url, backend={"sharded": sharded})))
         async with copy.backend:
             await copy.peek()
-            assert script_runs(server) == 1
+            assert script_runs(server) == 1 + sharded  # The limiter's record is on its own shard.
             assert await shares_scripts(copy, server) is not sharded
 
 

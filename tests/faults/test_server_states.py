@@ -173,7 +173,7 @@ async def test_a_damaged_queue_is_named_and_can_be_reset(connect, server, redis_
         await other.try_acquire("k")
     await other.unblock("k")
     await other.reset("k")
-    assert server.cli("DBSIZE") == 0
+    assert not server.cli("KEYS", "*{test:k}*")
     await crowd.disperse()
 
 

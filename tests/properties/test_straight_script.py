@@ -8,6 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from distlimit_async import Limiter, TokenBucket
+from distlimit_async._core.changes import Put
+from distlimit_async._core.records import LIMITER
+from distlimit_async.backends.redis.script.assembly import Sort
 from distlimit_async.backends.redis.script.codec import (
     ADJUST,
     TAKE,
@@ -17,7 +20,7 @@ from distlimit_async.backends.redis.script.codec import (
     encode,
 )
 from distlimit_async.backends.request import keys_of
-from distlimit_async.calls import NO_WAIT, Terms
+from distlimit_async.calls import NO_WAIT, Basis, Terms
 from distlimit_async.units import SECOND
 from tests.faults.test_server_states import DAMAGE
 from tests.properties.histories import KINDS, history, limits_of, randoms
@@ -59,8 +62,13 @@ class Twins:
         assert stored(self.clients[0]) == stored(self.clients[1])
         return first
 
-    def take(self, key, cost=1, terms=NO_WAIT):
-        return self.run(RedisRequest(self.codec, TAKE, self.policy.call(key, cost, terms)))
+    def take(self, key, cost=1, terms=NO_WAIT, basis=None):
+        return self.run(RedisRequest(self.codec, TAKE, self.call(key, cost, terms, basis)))
+
+    def call(self, key, cost=1, terms=NO_WAIT, basis=None):
+        call = self.policy.call(key, cost, terms)
+        call.basis = basis or Basis(("",) * len(call.keys))
+        return call
 
     def change(self, changes):
         self.run(RedisRequest(self.codec, ADJUST, keys_of(changes), changes))
@@ -111,9 +119,22 @@ def test_an_ordinary_lone_call_reads_no_batch(server, width):
     with Twins(server.url, [TokenBucket(2, 60 + n) for n in range(width)]) as twins:
         assert twins.take("k")[0] == 1
         heading = Heading(lambda bits: 0, False, lambda: twins.now, "channel sender")
-        *words, _, sender = twins.codec.encode_lone(twins.policy.call("k", 1, NO_WAIT), heading)
+        *words, _, sender = twins.codec.encode_lone(twins.call("k"), heading)
         call = twins.clients[0].evalsha, twins.codec.script.sha, *words, "no batch", sender
         if width <= 16:
             assert call[0](*call[1:])[0] == 0
         else:
             pytest.raises(redis.ResponseError, *call)
+
+
+@pytest.mark.parametrize("record", [None, "", "stored", "other"])
+@pytest.mark.parametrize("override", ["", "stored", "other"])
+@pytest.mark.parametrize("time_left", [0, 1])
+def test_under_each_basis(server, record, override, time_left):
+    with Twins(server.url, {"a": "5/hour", "b": "5/hour"}) as twins:
+        twins.change([Put(0, "k", "override", "stored", 60 * SECOND)])
+        twins.change([Put(0, LIMITER, "limiter", "stored", 60 * SECOND)])
+        basis = Basis(("", override), twins.now + time_left, record)
+        holds = record in (None, "stored") and override == "stored" and time_left
+        answer, *_ = twins.take({"a": "j", "b": "k"}, basis=basis)
+        assert answer == (4 if holds else Sort.OUTDATED)

@@ -18,6 +18,8 @@ class Awaited:
 
     def __getattr__(self, name):
         value = getattr(self._inner, name)
+        if name == "scan":
+            return lambda: _as_async(value())
         if not inspect.iscoroutinefunction(getattr(self._twin, name, None)):
             return (lambda *a, **k: awaited(value(*a, **k))) if inspect.ismethod(value) else value
 
@@ -78,6 +80,11 @@ class Threaded(Awaited):
             return threaded(await in_thread(functools.partial(value, *args, **kwargs)))
 
         return verb
+
+
+async def _as_async(items):
+    for item in items:
+        yield item
 
 
 def threaded(value):

@@ -142,11 +142,11 @@ async def test_an_answer_that_a_blocked_loop_holds_up_does_not_put_off_the_turn(
 
     async def take_and_block_the_loop(*arguments):
         monkeypatch.undo()
-        answer = await gate.ask_in_turn(*arguments)
+        answer = await gate.ask(*arguments)
         clock.advance(10)
         return answer
 
-    monkeypatch.setattr(gate, "ask_in_turn", take_and_block_the_loop)
+    monkeypatch.setattr(gate, "ask", take_and_block_the_loop)
     await limiter.refund("k", cost=1)  # The waiter asks again, and hears that it is due in 5 s.
     await crowd.run()
     assert crowd.served == {"a": 10}

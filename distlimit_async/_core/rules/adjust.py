@@ -10,18 +10,22 @@ from distlimit_async._core.changes import (
     Change,
     Charge,
     Charged,
+    Fetch,
     GiveBack,
     Lower,
+    Put,
     Read,
     Reading,
     Refund,
     Renew,
     Reset,
     SettleTicket,
+    Stored,
     TopUp,
     Unblock,
     Withdraw,
 )
+from distlimit_async._core.rules.basis import record_row, text_of
 from distlimit_async._core.rules.claims import wake_front
 from distlimit_async._core.rules.count import Count, StoredLimit
 from distlimit_async._core.rules.lower import lower
@@ -40,7 +44,7 @@ class Adjustment:
         self._limits, self._now, self._transaction = limits, now, transaction
         self._counts: dict[tuple[int, StoredKey], Count] = {}
         self.changed: set[Count] = set()
-        self.rows: list[tuple[Table, Hashable, State]] = []  # blocks and tickets' records
+        self.rows: list[tuple[Table, Hashable, State]] = []  # all that is not a count
 
     def make(self, change: Change[object]) -> object:
         match change:
@@ -68,6 +72,8 @@ class Adjustment:
                 self._block(change)
             case Unblock():
                 self._unblock(change)
+            case Fetch() | Put():
+                return self._record(change)
         return None
 
     def _count(self, change: Change[object], late: int = 0) -> Count:
@@ -181,6 +187,14 @@ class Adjustment:
     def _blocks(self, change: Block | Unblock) -> Table:
         stored = self._limits[change.index]
         return stored.key_blocks if change.whole_key else stored.blocks
+
+    def _record(self, change: Fetch | Put) -> Stored:
+        records = self._transaction.records(self._limits[change.index].limit.namespace)
+        text = text_of(records, change.key, change.name)
+        if isinstance(change, Put) and change.in_place_of in (None, text):
+            row = record_row(text := change.text, self._now, change.lasts)
+            self.rows.append((records, (change.key, change.name), row))
+        return Stored(self._now, text)
 
     def _freed(self, count: Count) -> None:
         if count.queue is not None:

@@ -48,6 +48,9 @@ class Transaction(Protocol):
     def tickets(self, limit: Limit) -> Table:
         """The charges of calls that were settled by ticket, by the key and the ticket's id."""
 
+    def records(self, namespace: str) -> Table:
+        """A limiter's records, by key and name. The last field of each is its text."""
+
     def check_unsettled(self, limit: Limit, key: Hashable, expires_at: int) -> None:
         """This ticket has no record. Raise if that may be because the store has dropped it."""
 

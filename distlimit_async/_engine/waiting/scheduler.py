@@ -32,6 +32,7 @@ from distlimit_async._core.forks import restart_after_fork
 from distlimit_async._core.policy import Policy
 from distlimit_async._core.rules.claims import POLL
 from distlimit_async._core.rules.standing import OVERDUE
+from distlimit_async._engine.in_force import InForce
 from distlimit_async._engine.tier import Tier
 from distlimit_async._engine.waiting.booking import booking_for, has_spare_slots
 from distlimit_async._engine.waiting.pacing import Pacing
@@ -48,10 +49,11 @@ from distlimit_async._engine.waiting.waiter import (
 from distlimit_async.backends.base import Backend
 from distlimit_async.calls import Answer, Call, Costs, Limit, Terms
 from distlimit_async.errors import BackendUnavailable
-from distlimit_async.units import MAX_USED, MILLISECOND, MINUTE, SECOND
+from distlimit_async.units import FOREVER, MAX_USED, MILLISECOND, MINUTE, SECOND
 
 _LONGEST_OUTAGE = 5 * SECOND  # the longest outage through which waiters keep their places
 _OUTAGE_RETRY = 100 * MILLISECOND
+_LOOK_EVERY = 700 * MILLISECOND  # so that waiters are judged again within a second of a change
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -79,8 +81,11 @@ def step(
 class Scheduler:
     """The waiters of one limiter and its tiers, which to the backend are one process."""
 
-    def __init__(self, backend: Backend, max_waiters: int | None) -> None:
-        self.clock, self.pacing = backend.clock, Pacing(backend.clock)
+    def __init__(self, backend: Backend, max_waiters: int | None, in_force: InForce) -> None:
+        self.clock, self.pacing, self.in_force = backend.clock, Pacing(backend.clock), in_force
+        self._is_shared = backend.does_io
+        self._lookout: Waiter | None = None  # It reads the limiter's record, if no call has lately.
+        self.looked_at = -FOREVER
         self._max_waiters, self._queues = max_waiters, Queues(backend)
         self.waiters = self._queues.waiters.keys()  # It may be tested without the lock.
         self._outage_since: int | None = None
@@ -98,9 +103,8 @@ class Scheduler:
     @step
     def must_queue(self, policy: Policy, call: Call) -> bool:
         """Whether the call goes to the back of a queue, without asking the backend first."""
-        return (
-            call.terms.waits and self._is_behind(policy, call) and not self._is_full(policy, call)
-        )
+        may_queue = call.terms.waits and not call.is_oversized
+        return may_queue and self._is_behind(policy, call) and not self._is_full(policy, call)
 
     @step
     def turns_away(self, policy: Policy, call: Call) -> bool:
@@ -229,7 +233,18 @@ class Scheduler:
     def leave(self, waiter: Waiter) -> None:
         self._queues.leave(waiter)
         if not self.waiters:
-            self._outage_since = None
+            self._outage_since = self._lookout = None
+        elif waiter is self._lookout:
+            self._lookout = next(reversed(self.waiters))  # The newest is likely to stay longest.
+            self._lookout.wakeup.wake()
+
+    def next_look(self, waiter: Waiter) -> int | None:
+        """When the waiter is to look for changes to the amounts, if that falls to it."""
+        if self._is_shared and self._lookout not in self.waiters:
+            self._lookout = waiter
+        if waiter is not self._lookout:
+            return None
+        return max(waiter.tier.register.checked_at, self.looked_at) + _LOOK_EVERY
 
     @step
     def newly_long_wait(self, waiter: Waiter, answer: Answer | None) -> tuple[Limit, int] | None:
@@ -240,7 +255,8 @@ class Scheduler:
         if waiter not in self.waiters or (queues := self._queues.of(waiter))[1].has_long_wait:
             return None
         (queue, count_queue), now = queues, self.clock.steady()
-        strategy, wait = queue.limit.strategy, answer.known_wait if answer else 0
+        in_force = self.in_force.known(waiter.tier, queue.keys).tier.policy.limits[queue.index]
+        strategy, wait = in_force.strategy, answer.known_wait if answer else 0
         if not strategy.is_leased:  # Those before it take their time too.
             behind = max(count_queue.backlog - strategy.capacity, 0)
             wait = max(wait, behind * strategy.span // max(strategy.limit, 1))
@@ -286,6 +302,13 @@ class Scheduler:
         for waiter in self._queues.by_arrival():
             if waiter.phase in (QUEUED, SLEEPING):
                 self._follow_update(waiter)
+
+    @step
+    def amounts_changed(self) -> None:
+        """Have every waiter that has been refused, or may be about to be, ask again."""
+        for count_queue in set(self._queues.count_queues.values()):
+            for waiter in count_queue.front:
+                waiter.notify()
 
     @step
     def dismiss(self) -> None:
@@ -360,6 +383,7 @@ class Scheduler:
             return
         try:
             call = waiter.call_under(tier)
+            self.in_force.check_size(self.in_force.known(tier, call.keys), call)
         except (TypeError, ValueError) as error:
             waiter.fail(error)
             return self._queues.leave(waiter)

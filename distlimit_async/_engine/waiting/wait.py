@@ -2,17 +2,21 @@
 
 import logging
 import threading
+from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 
+from distlimit_async._core.records import LIMITER
 from distlimit_async._core.rules.standing import OVERDUE
 from distlimit_async._core.threads import gevent_hub
 from distlimit_async._engine.gate import Unanswered
+from distlimit_async._engine.in_force import Period
 from distlimit_async._engine.tier import Tier
 from distlimit_async._engine.waiting.scheduler import Scheduler
 from distlimit_async._engine.waiting.waiter import ADMITTED, BOOKED, SLEEPING, Waiter
 from distlimit_async.calls import Answer, Call, Terms
-from distlimit_async.errors import Deadlock
+from distlimit_async.errors import BackendUnavailable, Deadlock
 from distlimit_async.units import FOREVER, SECOND
 
 _TIME_TO_CATCH_UP = SECOND  # for which a waiter that has slept past its deadline may stay
@@ -32,7 +36,7 @@ async def deny_behind_waiters(scheduler: Scheduler, tier: Tier, call: Call) -> A
     """Deny a call because of the waiters before it, with an estimate that counts them."""
     ahead = scheduler.owed_before(tier.policy, call)
     terms = Terms(call.terms.priority, scheduler.owner, ahead=ahead)
-    estimate = await tier.gate.ask(call.with_terms(terms), write=False)
+    estimate = await scheduler.in_force.ask(tier, call.with_terms(terms), write=False)
     if isinstance(estimate, Unanswered):
         return estimate  # In an outage it is for `on_outage` to say, whoever waits.
     denial = estimate.as_verdict()
@@ -76,9 +80,10 @@ async def _until_admitted(scheduler: Scheduler, waiter: Waiter, answer: Answer |
             scheduler.refused(waiter, answer, call.terms)
             waiter.loose_answer = None
         _log_if_long(scheduler, waiter, answer)
-        call, gate = await _until_next_ask(scheduler, waiter), waiter.tier.gate
-        answer = await gate.ask_in_turn(call)
-        waiter.loose_answer = gate, call, answer
+        call, tier = await _until_next_ask(scheduler, waiter), waiter.tier
+        answer = await scheduler.in_force.ask(tier, call, signs=True, in_turn=True)
+        gate = (call.basis.tier if type(call.basis) is Period else tier).gate
+        waiter.loose_answer, waiter.sent = (gate, call, answer), call
         waiter.check_process()
         if not isinstance(answer, Unanswered):
             scheduler.answered(waiter)
@@ -112,8 +117,22 @@ async def _until_next_ask(scheduler: Scheduler, waiter: Waiter) -> Call:
         until = None if last_moment is None else last_moment + 1
         if scheduler.spans_loops:  # Nothing tells it if the loop of one before it is closed.
             until = min(now + _LOOK_AHEAD_EVERY, until or now + FOREVER)
-        await waiter.wakeup.sleep(clock, waiter.ask_at if waiter.phase is SLEEPING else until)
+        until = waiter.ask_at if waiter.phase is SLEEPING else until
+        look_at = scheduler.next_look(waiter)
+        if look_at is not None and look_at <= now:
+            await _look_out(scheduler, waiter)
+        else:
+            is_look_first = until is None or (look_at is not None and look_at < until)
+            await waiter.wakeup.sleep(clock, look_at if is_look_first else until)
         waiter.check_process()
+
+
+async def _look_out(scheduler: Scheduler, waiter: Waiter) -> None:
+    """See whether another process has changed any amounts. If so, every sleeper is woken."""
+    scheduler.looked_at = scheduler.clock.steady()
+    if not waiter.tier.gate.counts.is_down((LIMITER,)):
+        with suppress(BackendUnavailable):
+            await scheduler.in_force.refresh(waiter.tier)
 
 
 async def _until_due(scheduler: Scheduler, waiter: Waiter, answer: Answer) -> bool:
@@ -136,10 +155,10 @@ async def _until_due(scheduler: Scheduler, waiter: Waiter, answer: Answer) -> bo
 
 async def _check_deadline(scheduler: Scheduler, waiter: Waiter, mark: list[int]) -> None:
     """Give up now if the calls before a queued waiter put its turn beyond its deadline."""
-    gate = waiter.tier.gate
+    ask = partial(scheduler.in_force.ask, waiter.tier, write=False)
 
     async def too_late_for(forecast: Call | None) -> Answer | None:
-        estimate = await gate.ask(forecast, write=False) if forecast else None
+        estimate = await ask(forecast) if forecast else None
         waiter.check_process()
         if estimate is None or isinstance(estimate, Unanswered):  # It may yet ride out an outage.
             return None

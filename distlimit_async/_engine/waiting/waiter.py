@@ -5,6 +5,7 @@ from contextvars import ContextVar
 from dataclasses import replace
 from enum import Enum, auto
 
+from distlimit_async._engine.in_force import tier_behind
 from distlimit_async._engine.tier import HasTier, Tier
 from distlimit_async._engine.waiting.wakeup import Wakeup
 from distlimit_async.calls import Answer, Call, Cost, Rank
@@ -53,6 +54,7 @@ class Waiter:
         self.limiter, self.tier = limiter, tier
         # Mappings are copied, in case the caller reuses them.
         self.call = call if isinstance(call.key, str) else replace(call, key=dict(call.key))
+        self.sent = self.call  # as it last went to the backend
         self._cost = cost if isinstance(cost, int) else dict(cost)
         self.wakeup, self.since = wakeup, now
         self.deadline = now + call.terms.max_wait if call.terms.max_wait < FOREVER else None
@@ -61,7 +63,7 @@ class Waiter:
         self.error: Exception | None = None  # to be raised in its own task
         self.is_inherited = False  # by a forked child, as a greenlet is
         # The backend's last answer, unless that has been undone or the queues have its claim.
-        self.loose_answer = None if answer is None else (tier.gate, call, answer)
+        self.loose_answer = None if answer is None else (tier_behind(call, tier).gate, call, answer)
 
         self.claim = 0
         self.claimed: dict[int, tuple[float, float]] = {}  # by limit: its tag, the virtual time
@@ -77,7 +79,7 @@ class Waiter:
         self.owed_at_entry: list[int] | None = None
 
     def call_under(self, tier: Tier) -> Call:
-        """Read the key and cost under other limits. Raises if they do not suit."""
+        """Read the key and cost under other limits. Raises if their form does not suit."""
         return tier.policy.call(self.call.key, self._cost, self.call.terms, self.call.tenant)
 
     def time_left(self, now: int) -> int:

@@ -1,6 +1,6 @@
 """Renews leases in process, where that needs no thread."""
 
-from collections.abc import Iterable
+from collections.abc import Callable
 
 from distlimit_async._core.changes import Charge
 from distlimit_async._core.stepping import run_blocking
@@ -45,12 +45,11 @@ class InProcessRenewer(Renewer):
             if lease.state is LeaseState.DROPPED:
                 self._lose(lease)
 
-    def forget(self, resets: Iterable[tuple[Limit, StoredKey]]) -> None:
-        """These counts are being reset, so their leases are lost."""
-        counts = {(limit.identity, key) for limit, key in resets}
+    def forget(self, is_reset: Callable[[Limit, StoredKey], bool]) -> None:
+        """Some counts are being reset, so their leases are lost."""
         with self._lock:
-            leases = [lease for each in self._due.values() for lease in each] if counts else []
-            lost = [*(each for each in leases if (each.limit.identity, each.key) in counts)]
+            leases = [lease for each in self._due.values() for lease in each]
+            lost = [*(each for each in leases if is_reset(each.limit, each.key))]
             for lease in lost:
                 self._unschedule(lease)
         for lease in lost:
@@ -58,6 +57,9 @@ class InProcessRenewer(Renewer):
 
     def _call_at_next_due(self) -> None:
         pass
+
+    def _leave_roster(self, lease: Lease) -> None:
+        """No other process could ask who holds them, so they are on none."""
 
 
 async def _renew(lease: Lease) -> None:

@@ -17,14 +17,16 @@ comes while the rings are being changed, they are made again.
 import itertools
 import logging
 import secrets
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
+from distlimit_async._core.records import OVERRIDE
 from distlimit_async.backends.memory.forgotten import ForgottenTickets
 from distlimit_async.backends.memory.recent import Recent
-from distlimit_async.backends.memory.table import Rows, Sort, Table
+from distlimit_async.backends.memory.records import Records
+from distlimit_async.backends.memory.table import Identity, Rows, Sort, Table
 from distlimit_async.calls import Limit
 from distlimit_async.strategies import State, Strategy
 from distlimit_async.strategies.base import LAPSE, STAMP
@@ -74,6 +76,7 @@ class Store:
         self._claim_ids = itertools.count(1 + secrets.randbits(48))
         self._rows: WeakValueDictionary[Hashable, Rows] = WeakValueDictionary()
         self._tables: WeakValueDictionary[Hashable, Table] = WeakValueDictionary()
+        self._records: dict[str, Records] = defaultdict(Records)
         self._newest: Ring = deque()  # oldest first; in use only when the store is nearly full
         self._ordinary: Ring = deque()
         self._exhausted_by_one: Ring = deque()
@@ -104,6 +107,25 @@ class Store:
 
     def tickets(self, limit: Limit) -> Table:
         return self._table(Sort.TICKETS, limit.identity)
+
+    def records(self, namespace: str) -> Records:
+        return self._records[namespace]
+
+    def tables_of(self, namespace: str) -> list[Table]:
+        """One table for each sort of row that the limiter has, but for its records."""
+        by_rows = {table.rows: table for table in self._tables.values()}
+        return [table for rows, table in by_rows.items() if rows.identity[0] == namespace]
+
+    def erase(self, namespace: str, key: Hashable) -> None:
+        """This takes time in proportion to the store's size, as the rings are made again."""
+        self._records[namespace].states.pop((key, OVERRIDE), None)
+        rows = [(table, each) for table in self.tables_of(namespace) for each in table.rows_of(key)]
+        if rows:
+            try:
+                for table, each in rows:
+                    table.drop(each)
+            finally:
+                self._reindex()
 
     def check_unsettled(self, limit: Limit, key: Hashable, expires_at: int) -> None:
         if self._forgotten_tickets.may_have((limit.identity, key), expires_at):
@@ -138,7 +160,7 @@ class Store:
         finally:
             self._is_tidying = False
 
-    def _table(self, sort: Sort, identity: Hashable, strategy: Strategy | None = None) -> Table:
+    def _table(self, sort: Sort, identity: Identity, strategy: Strategy | None = None) -> Table:
         if (table := self._tables.get((sort, identity, strategy))) is None:
             rows = self._rows.setdefault((sort, identity), Rows(sort, identity))
             table = self._tables[sort, identity, strategy] = Table(rows, strategy, self._add)

@@ -3,12 +3,15 @@
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import Any
 
 from distlimit_async._core.rules.queue import Queue
 from distlimit_async._core.rules.transaction import Generations
 from distlimit_async.strategies import State, Strategy
 from distlimit_async.strategies.base import LAPSE
 from distlimit_async.units import FOREVER
+
+Identity = tuple[Any, ...]  # It begins with the limiter's name.
 
 
 class Sort(Enum):
@@ -23,7 +26,7 @@ class Rows:
     """One limit's rows of one sort."""
 
     sort: Sort
-    identity: Hashable  # of the limit, which outlives these rows
+    identity: Identity  # of the limit, which outlives these rows
     states: dict[Hashable, State] = field(default_factory=dict)
     queues: dict[Hashable, Queue] = field(default_factory=dict)
     generations: Generations = field(default_factory=Generations)
@@ -49,6 +52,12 @@ class Table:
             self.states[key] = state
         else:
             self._add(self, key, state)
+
+    def rows_of(self, key: Hashable) -> list[Hashable]:
+        """The keys of the rows that belong to a user's key."""
+        if self.rows.sort in (Sort.COUNTS, Sort.BLOCKS):
+            return [key] if key in self.states else []
+        return [each for each in self.states if isinstance(each, tuple) and each[0] == key]
 
     def needed_until(self, key: Hashable) -> int:
         lapse: int = self.states[key][LAPSE]

@@ -4,19 +4,32 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Awaitable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from distlimit_async._core.cache import Cache
-from distlimit_async._core.changes import Change, Changes, Result, may_free_quota, only_withdraw
+from distlimit_async._core.changes import (
+    Change,
+    Changes,
+    Fetch,
+    Put,
+    Result,
+    Stored,
+    may_free_quota,
+    only_withdraw,
+)
+from distlimit_async._core.records import LIMITER, OF_THE_LIMITER, OVERRIDE, Outdated, RecordUnread
 from distlimit_async.backends.counts import Counts
-from distlimit_async.backends.redis import spread
+from distlimit_async.backends.listing import Kind, Page, Scope
+from distlimit_async.backends.redis import layout, spread
 from distlimit_async.backends.redis.denials import Denials, Question
 from distlimit_async.backends.redis.links.link import Link, Links
+from distlimit_async.backends.redis.listing import Lister
 from distlimit_async.backends.redis.script.codec import ADJUST, JUDGE, PEEK, TAKE, Codec
-from distlimit_async.backends.request import keys_of
-from distlimit_async.calls import Answer, Call, Keys, Limit, StoredKey
-from distlimit_async.errors import BackendMisconfigured
+from distlimit_async.backends.request import keys_of, own_copy
+from distlimit_async.calls import UNCHECKED, Answer, Basis, Call, Keys, Limit, StoredKey
+from distlimit_async.errors import BackendMisconfigured, BackendUnavailable
 
 _MOST_PARTS = 256  # sets of limits that are kept for the pieces of calls
 
@@ -41,25 +54,47 @@ class RedisCounts(Counts):
 
     def take(self, call: Call) -> Awaitable[Answer]:
         link = self._current()
-        if link.router.is_sharded and (pieces := self._pieces(link, call.keys)):
-            return spread.take(pieces, call, link.send_all)
+        if link.router.is_sharded:
+            if call.basis.record is not None:
+                return self._after_record(call, write=True)
+            if pieces := self._pieces(link, call.keys):
+                return spread.take(pieces, call, link.send_all)
         return link.send(self._codec, TAKE, call)
 
     def peek(self, call: Call) -> Awaitable[Answer]:
         link = self._current()
-        if link.router.is_sharded and (pieces := self._pieces(link, call.keys)):
-            return spread.peek(pieces, call, link.send_all)
+        if link.router.is_sharded:
+            if call.basis.record is not None:
+                return self._after_record(call, write=False)
+            if pieces := self._pieces(link, call.keys):
+                return spread.peek(pieces, call, link.send_all)
         return link.send(self._codec, PEEK, call)
 
     def judge(self, call: Call) -> Awaitable[Answer]:
         """`take`, for a call in one shard that may be held up elsewhere even if it fits here."""
         return self._current().send(self._codec, JUDGE, call)
 
-    def adjust(self, changes: Sequence[Change[Result]]) -> Awaitable[list[Result]]:
-        link, call = self._current(), keys_of(changes)
-        if link.router.is_sharded and (groups := self._groups(link, call.keys)):
-            return spread.adjust(partial(self._adjust_shard, link), groups, changes, link.send_all)
+    def adjust(
+        self, changes: Sequence[Change[Result]], basis: Basis = UNCHECKED
+    ) -> Awaitable[list[Result]]:
+        link, call = self._current(), keys_of(changes, basis)
+        if link.router.is_sharded:
+            groups = self._groups(link, call.keys)
+            if basis.record is not None or (groups and basis is not UNCHECKED):
+                return self._adjust_after_check(changes, basis)
+            if groups:
+                send = partial(self._adjust_shard, link)
+                return spread.adjust(send, groups, changes, link.send_all)
         return link.send(self._codec, ADJUST, call, changes)
+
+    async def page(self, scope: Scope, cursor: object) -> Page:
+        return await Lister(self._codec, self.adjust, self._current).page(scope, cursor)
+
+    async def erase(self, key: StoredKey) -> None:
+        await Lister(self._codec, self.adjust, self._current).erase(key)
+
+    def kind_of(self, limit: Limit) -> Kind:
+        return layout.kind(limit.name, limit.strategy)
 
     def post(self, changes: Changes) -> None:
         if only_withdraw(changes) and not self._links.if_open():
@@ -73,7 +108,44 @@ class RedisCounts(Counts):
     def is_down(self, keys: Keys) -> bool:
         if not self._links.settings.breaker.down:
             return False
-        return any(self._current().is_down(self._codec, Call((key,), ())) for key in set(keys))
+        link = self._current()
+        return any(link.settings.breaker.is_open(link.node_for(self._codec, key)) for key in keys)
+
+    async def _after_record(self, call: Call, write: bool) -> Answer:
+        """The limiter's record is in a shard of its own, so it is compared before the call."""
+        await self._check_record(call.basis, call.keys)
+        call = replace(call, basis=Basis(call.basis.overrides, call.basis.until))
+        return await self.wait_for(call, self.take(call) if write else self.peek(call))
+
+    async def _adjust_after_check(
+        self, changes: Sequence[Change[Result]], basis: Basis
+    ) -> list[Result]:
+        """Each shard makes its own changes, so the basis is checked before any is made."""
+        await self._check_record(basis, keys_of(changes).keys)
+        found = await self.adjust([Fetch(each.index, each.key, OVERRIDE) for each in changes])
+        pairs = [*zip(changes, found, strict=True)]
+        if any(now >= basis.until or text != basis.overrides[c.index] for c, (now, text) in pairs):
+            now = max(stored.now for stored in found)
+            raise Outdated(now, None, {change.key: stored.text for change, stored in pairs})
+        return await self.adjust(changes)
+
+    async def _check_record(self, basis: Basis, keys: Keys) -> None:
+        if basis.record is None:
+            return
+        change: Change[Stored] = Fetch(0, LIMITER, OF_THE_LIMITER)
+        if basis.offer:
+            change = Put(0, LIMITER, OF_THE_LIMITER, basis.offer, basis.offer_lasts, basis.record)
+        try:
+            ((now, text),) = await RedisCounts.adjust(self, [change])
+        except BackendUnavailable as outage:
+            link = (
+                self._current()
+            )  # If the keys' own node has failed, to try them would be in vain.
+            if any(link.node_for(self._codec, key) in link.settings.breaker.down for key in keys):
+                raise own_copy(outage, may_have_run=False) from outage.__cause__
+            raise RecordUnread from outage
+        if text != (basis.offer or basis.record):
+            raise Outdated(now, text, {})
 
     def _adjust_shard(self, link: Link[Any], changes: Changes) -> Awaitable[Any]:
         return link.send(self._codec, ADJUST, keys_of(changes), changes)
@@ -128,9 +200,11 @@ class RememberingCounts(RedisCounts):
         if may_free_quota(changes):
             self._denials.forget()
 
-    def adjust(self, changes: Sequence[Change[Result]]) -> Awaitable[list[Result]]:
+    def adjust(
+        self, changes: Sequence[Change[Result]], basis: Basis = UNCHECKED
+    ) -> Awaitable[list[Result]]:
         """It forgets denials afterwards too, as another's call may leave later and run first."""
-        reply = super().adjust(changes)
+        reply = super().adjust(changes, basis)
         if not may_free_quota(changes):
             return reply
         self._denials.forget()

@@ -34,6 +34,12 @@ class _Denial(NamedTuple):
     expires_at: int
 
 
+class _Repeated(Verdict):
+    __slots__ = ()
+
+    remembered = True
+
+
 class Denials:
     """Repeats a denial to the very same call, until it could fit and for at most `span`."""
 
@@ -56,7 +62,7 @@ class Denials:
             replace(status, wait=max(status.wait - age, 0), reset=max(status.reset - age, 0))
             for status in denial.answer.statuses
         ]
-        return Verdict(statuses, allowed=False, blocked=denial.answer.blocked)
+        return _Repeated(statuses, allowed=False, blocked=denial.answer.blocked)
 
     def remember(self, question: Question, answer: Answer, asked: Moment) -> None:
         expires_at = asked.time + min(self._span, answer.wait)

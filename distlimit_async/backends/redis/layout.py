@@ -8,6 +8,7 @@
     COUNT:ticket:ID                     the charges of a call that was settled by ticket
     PREFIX:v1:{NAME:KEY}:block          a block on the key
     PREFIX:v1:{NAME:KEY}:LIMIT:block    a block on the key under one named limit
+    PREFIX:v1:{NAME:KEY}:RECORD         a record, such as an override: see _core/records.py
 
 The braces keep all that belongs to one key in one hash slot. Whatever would break the pattern
 is percent-encoded, so different texts never meet in one name.
@@ -17,16 +18,20 @@ import re
 from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
+from distlimit_async._core.records import HOLDER, OF_THE_LIMITER, OVERRIDE
+from distlimit_async.backends.listing import Entry, Kind
 from distlimit_async.calls import Limit, StoredKey
 from distlimit_async.strategies import Strategy
-
-Kind = tuple[str | None, str]  # of a count: its limit's name if that is stored, and its shape
 
 KEY_BLOCK = "}:block"
 
 _PREFIX = re.compile(r"[^{}\s]{1,200}")
+_NAME = re.compile(
+    r"(?P<namespace>[^:{}]+):(?P<key>[^}]*)\}(?::(?P<limit>[^:]+))?:"
+    rf"(?:block|(?P<shape>[^:]+-[^:]+)|(?P<record>{OVERRIDE}|{OF_THE_LIMITER}|{HOLDER}\w+))"
+)
 
 
 def checked_prefix(prefix: object) -> str:
@@ -72,7 +77,7 @@ def head(prefix: str, namespace: str) -> str:
 
 
 def kind(name: str, strategy: Strategy) -> Kind:
-    return None if name == strategy.default_name else name, strategy.shape
+    return Kind(None if name == strategy.default_name else name, strategy.shape)
 
 
 def tail(limit_name: str | None, ending: str) -> str:
@@ -104,6 +109,38 @@ def share(priority: int, tenant: StoredKey) -> str:
 def ticket(ticket_id: int) -> str:
     """What follows a count's name in that of a ticket's record."""
     return f":ticket:{ticket_id:x}"
+
+
+def record(name: str) -> str:
+    """What comes after the key, in the name of a record."""
+    return f"}}:{name}"
+
+
+def root(prefix: str) -> str:
+    """What comes before the limiter's name."""
+    return head(prefix, "").removesuffix(":")
+
+
+def glob(start: str) -> str:
+    """The pattern for the names that begin so."""
+    return re.sub(r"[\\*?\[\]]", r"\\\g<0>", start) + "*"
+
+
+def entry(name: str, its_root: str) -> Entry | None:
+    """None for a list, a queue, a share and a ticket's record, and for what no limiter wrote."""
+    if not (found := _NAME.fullmatch(name, len(its_root))):
+        return None
+    namespace, text, limit, shape, its_record = found.groups()
+    try:
+        key = bytes.fromhex(text[2:]) if text.startswith("%#") else _unescaped(text)
+        its_kind = Kind(limit and _unescaped(limit), shape) if shape else None
+        return Entry(_unescaped(namespace), key, its_kind, its_record or "")
+    except ValueError:
+        return None
+
+
+def _unescaped(text: str) -> str:
+    return unquote(text, errors="surrogatepass")
 
 
 def wake_channel(prefix: str) -> str:

@@ -17,7 +17,19 @@ from math import inf
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from distlimit_async._core.changes import Change, Result
-from distlimit_async.calls import NO_WAIT, Answer, Call, Receipt, Status, Terms, Turn, Verdict
+from distlimit_async._core.records import Outdated
+from distlimit_async.calls import (
+    NO_WAIT,
+    UNCHECKED,
+    Answer,
+    Basis,
+    Call,
+    Receipt,
+    Status,
+    Terms,
+    Turn,
+    Verdict,
+)
 from distlimit_async.errors import BackendUnavailable
 
 T = TypeVar("T")
@@ -50,6 +62,8 @@ class _Part:
             places, ahead = self._own(terms.places), self._own(terms.ahead)
             terms = terms._replace(horizon=0, book_on=None, places=places, ahead=ahead)
         self.call = Call(self._own(whole.keys), self._own(whole.costs), terms)
+        if whole.basis is not UNCHECKED:
+            self.call.basis = Basis(self._own(whole.basis.overrides), whole.basis.until)
         self.has_written = False
 
     def peek(self) -> Awaitable[Answer]:
@@ -129,8 +143,8 @@ async def _take(parts: list[_Part], peeks: Awaitable[list[Any]], terms: Terms) -
         elif terms.waits and seen.wait <= terms.max_wait:
             await _claim(parts, binding)
     except BaseException as error:
-        # A waiter that rides out an outage keeps the claim that it came with.
-        keeps_claim = isinstance(error, BackendUnavailable) and terms.claim
+        # A waiter that is to ask again keeps the claim that it came with.
+        keeps_claim = isinstance(error, BackendUnavailable | Outdated) and terms.claim
         for part in (each for each in parts if each.answer.allowed or not keeps_claim):
             part.undo()
         raise
@@ -153,7 +167,7 @@ async def _claim(parts: list[_Part], binding: _Part) -> None:
 
     async def refuse(part: _Part, terms: Terms) -> None:
         elsewhere = max(1, *(delay for other, delay in delays.items() if other is not part))
-        call = part.call.with_terms(terms._replace(elsewhere=elsewhere))
+        call = replace(part.call, terms=terms._replace(elsewhere=elsewhere))
         await part.write(part.counts.judge(call))
 
     await refuse(binding, binding.call.terms)

@@ -13,16 +13,18 @@ from distlimit_async.backends.background import in_thread
 from distlimit_async.backends.base import SharedBackend, checked_timeout
 from distlimit_async.backends.breaker import Breaker
 from distlimit_async.backends.counts import Counts
+from distlimit_async.backends.listing import Kind, Page, Scope
 from distlimit_async.backends.per_loop import PerLoop
 from distlimit_async.backends.probes import Prober
 from distlimit_async.backends.request import keys_of
+from distlimit_async.backends.sql import listing
 from distlimit_async.backends.sql.batch import Program, SQLRequest
 from distlimit_async.backends.sql.batcher import Batcher
 from distlimit_async.backends.sql.blocking import BlockingSQLRequest, SQLLine
 from distlimit_async.backends.sql.database import Database
 from distlimit_async.backends.sql.shared import Shared
 from distlimit_async.backends.sql.workspace import Workspace
-from distlimit_async.calls import Answer, Call, Keys, Limit
+from distlimit_async.calls import UNCHECKED, Answer, Basis, Call, Keys, Limit, StoredKey
 from distlimit_async.errors import BackendMisconfigured, BackendUnavailable
 from distlimit_async.units import Duration
 
@@ -55,7 +57,8 @@ class SQLBackend(SharedBackend):
 
     def _probe(self, failed: SQLRequest) -> Awaitable[object]:
         changes = [Read(0, failed.call.keys[0])]
-        probe = self._loops.request_like(SQLRequest(failed.program, failed.call, True, changes))
+        read = SQLRequest(failed.program, keys_of(changes), True, changes)
+        probe = self._loops.request_like(read)
         probe.is_probe = True
         return self._loops.current().submit(probe)
 
@@ -124,8 +127,20 @@ class _SQLCounts(Counts):
     def peek(self, call: Call) -> Awaitable[Answer]:
         return self._send(call, False, ())
 
-    def adjust(self, changes: Sequence[Change[Result]]) -> Awaitable[list[Result]]:
-        return self._send(keys_of(changes), True, changes)
+    def adjust(
+        self, changes: Sequence[Change[Result]], basis: Basis = UNCHECKED
+    ) -> Awaitable[list[Result]]:
+        return self._send(keys_of(changes, basis), True, changes)
+
+    async def page(self, scope: Scope, cursor: object) -> Page:
+        (page,) = await self.adjust([listing.span_of(self.limits[0].namespace, scope, cursor)])
+        return page
+
+    async def erase(self, key: StoredKey) -> None:
+        await self.adjust([listing.span_of(self.limits[0].namespace, Scope(key), erases=True)])
+
+    def kind_of(self, limit: Limit) -> Kind:
+        return listing.kind_of(limit)
 
     def is_down(self, keys: Keys) -> bool:
         return self._shared.breaker.is_open(self._shared.database.name)

@@ -4,14 +4,26 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
-from distlimit_async._core.changes import Block, Changes, Read, Reset, SettleTicket, Unblock
+from distlimit_async._core.changes import (
+    Block,
+    Changes,
+    Fetch,
+    Put,
+    Read,
+    Reset,
+    SettleTicket,
+    Unblock,
+)
 from distlimit_async._core.interrupts import raise_if_interrupt
+from distlimit_async._core.records import LIMITER, OF_THE_LIMITER, OVERRIDE
 from distlimit_async._core.rules.admit import Rules
-from distlimit_async.backends.request import Request
+from distlimit_async._core.rules.basis import check_basis
+from distlimit_async.backends.request import Request, indexed_keys
+from distlimit_async.backends.sql.listing import Span
 from distlimit_async.backends.sql.pages import PageNeeded, Reading
 from distlimit_async.backends.sql.schema import Row, Texts, id_part
 from distlimit_async.backends.sql.workspace import Table, Workspace
-from distlimit_async.calls import Call, Keys, Limit, StoredKey
+from distlimit_async.calls import UNCHECKED, Call, Keys, Limit, StoredKey
 from distlimit_async.errors import BackendMisconfigured
 
 LARGEST_BATCH = 128  # A larger one saves little, and keeps the locks from other processes.
@@ -38,6 +50,9 @@ class Program:
     def __init__(self, limits: Sequence[Limit], workspace: Workspace) -> None:
         self.limits, self.rules = limits, Rules(limits, workspace)
         self.tables = [LimitTables(limit, workspace) for limit in limits]
+        self.records = workspace.records(limits[0].namespace)
+        own = self.records, (LIMITER, OF_THE_LIMITER)
+        self.own_row: RowKeys = {_row_id(*own): own}
         self._last: tuple[Keys, RowKeys] = (), {}  # as calls often come on one key
 
     def rows_of(self, call: Call) -> RowKeys:
@@ -46,8 +61,10 @@ class Program:
             return last[1]
         rows: RowKeys = {}
         for tables, key in zip(self.tables, call.keys, strict=True):
+            stem = self.records.head + id_part(key)
             for table in tables.for_a_call:
-                rows[f"{table.head}{id_part(key)}{table.tail}"] = table, key
+                rows[stem + table.tail] = table, key
+            rows[f"{stem}|{OVERRIDE}"] = self.records, (key, OVERRIDE)
             if terms.tenant is not None:
                 share = key, terms.priority, terms.tenant
                 rows[_row_id(tables.shares, share)] = tables.shares, share
@@ -62,10 +79,14 @@ class SQLRequest(Request):
 
     @property
     def clears_damage(self) -> bool:
-        return bool(self.changes) and isinstance(self.changes[0], Reset | Unblock)
+        return bool(self.changes) and isinstance(self.changes[0], Reset | Unblock | Put)
 
     def run(self, now: int) -> object:
+        if (basis := self.call.basis) is not UNCHECKED:
+            check_basis(basis, indexed_keys(self.call, self.changes), self.program.records, now)
         if self.changes:
+            if isinstance(span := self.changes[0], Span):
+                return [span.page(now)]
             return self.program.rules.adjust(self.changes, now)
         if self.writes:
             return self.program.rules.take(self.call, now)
@@ -77,12 +98,19 @@ class SQLRequest(Request):
             return {_row_id(*row): row for row in self._adjusted_rows()}
         return self.program.rows_of(self.call)
 
+    def rows_with_record(self) -> RowKeys:
+        return self.rows() | ({} if self.call.basis.record is None else self.program.own_row)
+
     def _adjusted_rows(self) -> Iterator[RowKey]:
         for change in self.changes:
             tables, key = self.program.tables[change.index], change.key
-            if not isinstance(change, Block):
+            if self.call.basis is not UNCHECKED:
+                yield self.program.records, (key, OVERRIDE)
+            if not isinstance(change, Block | Fetch | Put | Span):
                 yield tables.counts, key
             match change:
+                case Fetch() | Put():
+                    yield self.program.records, (key, change.name)
                 case Block() | Unblock():
                     yield tables.key_blocks if change.whole_key else tables.blocks, key
                 case Read():
@@ -94,7 +122,8 @@ class SQLRequest(Request):
 class Batch:
     """A database gives `run` the rows that `ids` names, until it returns True.
 
-    It then writes `rows` and commits. Only after that do `results` and `woken` count.
+    Before that it deals with the `spans`. Afterwards it writes `rows` and commits. Only after that
+    do `results` and `woken` count.
     """
 
     is_in_doubt = False  # A commit that writes has been asked for.
@@ -109,8 +138,17 @@ class Batch:
     def __init__(self, requests: Sequence[SQLRequest], workspace: Workspace) -> None:
         self.requests, self._workspace = requests, workspace
         self._row_keys: RowKeys = {}
+        self.spans: list[Span] = []
+        only_read: RowKeys = {}
         for request in requests:
             self._row_keys |= request.rows()
+            if (basis := request.call.basis).record is not None:
+                (self._row_keys if basis.offer else only_read).update(request.program.own_row)
+            if request.changes and isinstance(span := request.changes[0], Span):
+                self.spans.append(span)
+        # Every process reads the limiter's record, so to lock that would have them all take turns.
+        self.unlocked = only_read.keys() - self._row_keys.keys() if only_read else ()
+        self._row_keys |= only_read
         self.ids = set(self._row_keys)
 
     @property
@@ -178,12 +216,12 @@ class Batch:
 
     def _result_of(self, request: SQLRequest, damaged: set[str]) -> object:
         """A damaged row, or a user's strategy, fails only the requests that it concerns."""
-        for row_id in damaged & request.rows().keys() if damaged else ():
+        for row_id in damaged & request.rows_with_record().keys() if damaged else ():
             table, key = self._row_keys[row_id]
             if not request.clears_damage and table.states[key] is table.empty:  # not reset since
                 return BackendMisconfigured(
                     f"the row with the id {row_id!r} is damaged; delete it, or call reset for a "
-                    "count and unblock for a block"
+                    "count, unblock for a block and remove_override for an override"
                 )
         try:
             return request.run(self.now)

@@ -6,6 +6,7 @@
     NAME|KEY|ticket|LIMIT|SHAPE|TICKET            the charges of a call that was settled by ticket
     NAME|KEY|block                                a block on the key
     NAME|KEY|block|LIMIT                          a block on the key under one named limit
+    NAME|KEY|RECORD                               a record: see _core/records.py
     version                                       the schema's version, in every version
 
 Ids are printable ASCII and need no escape in JSON, so any key suits any database's encoding.
@@ -18,7 +19,7 @@ import string
 from collections.abc import Callable, Iterable, Mapping
 from operator import attrgetter
 from typing import Any, NamedTuple
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 from distlimit_async._core.rules.queue import Claim, Placeholder, Queue
 from distlimit_async.calls import Rank, StoredKey
@@ -78,6 +79,13 @@ def id_part(text: StoredKey) -> str:
     data = text.encode("utf-8", "surrogatepass")
     quoted = quote(data, _UNRESERVED)
     return quoted if len(quoted) <= _LONGEST_PART else id_part(hashlib.sha256(data).digest())
+
+
+def text_in(part: str) -> StoredKey:
+    """What `id_part` made this of; or its hash, if that is all that the id has."""
+    return (
+        bytes.fromhex(part[1:]) if part.startswith("#") else unquote(part, errors="surrogatepass")
+    )
 
 
 def owner_of(row_id: str) -> str:

@@ -96,6 +96,15 @@ class TicketTable(Table):
         return tuple(value)
 
 
+class RecordTable(Table):
+    empty = 0, 0, ""
+
+    def decode(self, row_id: str, value: list[Any], read: Reading) -> State:
+        stamp, lapse, text = value
+        check_numbers([stamp, lapse])
+        return stamp, lapse, str.__str__(text)
+
+
 class CountTable(Table):
     def describe(self, strategy: Strategy) -> None:
         self.empty, self.span = (0, 0, 0, *strategy.blank), strategy.span
@@ -184,6 +193,9 @@ class Workspace:
     def tickets(self, limit: Limit) -> Table:
         return self._of_limit("ticket", limit, TicketTable)
 
+    def records(self, namespace: str) -> Table:
+        return self._table(namespace, (), RecordTable)
+
     def check_unsettled(self, limit: Limit, key: Hashable, expires_at: int) -> None:
         """A database drops no record before it expires."""
 
@@ -200,7 +212,7 @@ class Workspace:
         return table
 
     def _table(self, namespace: str, words: tuple[str, ...], kind: type[Table] = Table) -> Table:
-        ends = id_part(namespace) + "|", "|" + "|".join(map(id_part, words))
+        ends = id_part(namespace) + "|", "".join(f"|{id_part(word)}" for word in words)
         return self._tables.get(ends) or self._tables.setdefault(
             ends, kind(*ends, self.generations)
         )

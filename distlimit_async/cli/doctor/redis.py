@@ -92,7 +92,7 @@ async def _checks(
     if scripts.status != "failed":
         yield await _time(backend, script)
         yield await _permissions(backend, script)
-    yield await _scanning(node)
+        yield await _scanning(script)
     yield _eviction(info)
     yield await _persistence(node, info, limits)
     yield await round_trip(lambda: script.run(_NOTHING))  # A proxy would answer a PING itself.
@@ -225,13 +225,12 @@ async def _permissions(backend: RedisBackend, script: _ScriptRunner) -> Result:
     return Result("permissions", "ok", "every command that the limiter uses is allowed")
 
 
-async def _scanning(node: Node) -> Result:
-    for command in ("SCAN", 0, "COUNT", 1), ("DBSIZE",):
-        if isinstance(await node.attempt_optional(*command), ResponseError):
-            found = f"{command[0]} is refused; limiters do not need it, but distlimit top does"
-            mend = "ACL SETUSER <user> +scan +dbsize, or behind a proxy point top at each server"
-            return Result("scan", "warning", found, mend)
-    return Result("scan", "ok", "distlimit top can list the keys")
+async def _scanning(script: _ScriptRunner) -> Result:
+    for command, rest in ("SCAN", ", '0', 'COUNT', '1'"), ("DBSIZE", ""):
+        if isinstance(await script.run(f"redis.call('{command}'{rest})"), ResponseError):
+            found = f"scripts may not call {command}, which scan, overrides, forget and top need"
+            return Result("scan", "warning", found, "ACL SETUSER <user> +scan +dbsize")
+    return Result("scan", "ok", "the keys can be listed")
 
 
 def _eviction(info: dict[str, str]) -> Result:

@@ -8,6 +8,7 @@ from typing import Any, cast
 
 from distlimit_async import Permit
 from distlimit_async._core.stepping import run_blocking
+from distlimit_async.calls import Estimate
 from distlimit_async.integrations._http.body import Body
 from distlimit_async.integrations._http.client import OutgoingRequest, Pacer
 from distlimit_async.integrations._http.feedback import Follower, Settler
@@ -17,6 +18,7 @@ from distlimit_async.integrations._http.runners import ASYNC, AnyLimiter, Runner
 from distlimit_async.integrations._http.turn import Turn
 from distlimit_async.integrations._llm.estimate import Tokens, read_request
 from distlimit_async.integrations._llm.meter import StreamMeter, tokens_in_reply
+from distlimit_async.units import MAX_AMOUNT
 
 _ESTIMATE, _TOKENS = "distlimit.estimate", "distlimit.tokens"  # extensions of a request, a response
 _THEIRS = {
@@ -73,11 +75,9 @@ class ModelPacer(Pacer):
             self._runner, request.native, lambda: model or request.host()
         )
         if self._estimates:
-            limits, tokens = limiter.limits, (estimate or Tokens()).by_limit()
-            # An estimate may be too high, so it is no reason for `CostTooLarge`.
+            tokens = (estimate or Tokens()).by_limit()
             arguments["cost"] = {
-                name: min(tokens[name], limit.capacity or 1) if name in tokens else 1
-                for name, limit in limits.items()
+                name: Estimate(min(tokens.get(name, 1), MAX_AMOUNT)) for name in limiter.limits
             }
         return arguments
 

@@ -86,7 +86,7 @@ class _Request(PipedRequest):
     def _spread(self) -> object:
         counts = RedisCounts(self.codec.limits, self.link)
         if self.verb == ADJUST:
-            return run_blocking(counts.adjust(self.changes))
+            return run_blocking(counts.adjust(self.changes, self.call.basis))
         return run_blocking(counts.peek(self.call) if self.verb == PEEK else counts.take(self.call))
 
     def _hand_over(self) -> object:

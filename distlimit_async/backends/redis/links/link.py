@@ -12,7 +12,7 @@ from distlimit_async.backends.redis.script.codec import PEEK, Codec, RedisReques
 from distlimit_async.backends.redis.transport.pipe import Pipe
 from distlimit_async.backends.redis.transport.settings import Settings
 from distlimit_async.backends.redis.transport.target import Address, node_name
-from distlimit_async.calls import Call
+from distlimit_async.calls import Call, StoredKey
 
 AnyPipe = TypeVar("AnyPipe", bound=Pipe)
 
@@ -79,12 +79,11 @@ class Link(ABC, Generic[AnyPipe]):
         node = node_name(address) if address else str(self.target)
         return self.pipes.get(node) or self.pipes.setdefault(node, self._new_pipe(node, address))
 
-    def is_down(self, codec: Codec, call: Call) -> bool:
-        """Whether the circuit is open for the node that this call would go to."""
-        node = self.directory
-        if self.pipes:
-            node = self.router.pipe_for(RedisRequest(codec, PEEK, call)).node
-        return self.settings.breaker.is_open(node)
+    def node_for(self, codec: Codec, key: StoredKey) -> str:
+        """The breaker's name for where a call on this key would go."""
+        if not self.pipes:
+            return self.directory
+        return self.router.pipe_for(RedisRequest(codec, PEEK, Call((key,), ()))).node
 
     def current(self) -> Self:
         """As `Links`, a link keeps counts to itself, even while it is closing."""

@@ -18,7 +18,7 @@ from distlimit_async.backends.redis.transport.pool import Pool
 from distlimit_async.backends.redis.transport.settings import Settings
 from distlimit_async.backends.redis.transport.target import Address
 from distlimit_async.backends.request import keys_of
-from distlimit_async.calls import Call
+from distlimit_async.calls import UNCHECKED, Call
 from distlimit_async.errors import BackendUnavailable, LimiterError
 
 
@@ -67,9 +67,12 @@ class LoopLink(Link[LoopPipe]):
 
     def spread(self, request: RedisRequest) -> list[RedisRequest]:
         parts: list[RedisRequest] = []
+        counts, basis = RedisCounts(request.codec.limits, self), request.call.basis
+        if request.verb == ADJUST and basis is not UNCHECKED:
+            self._start(self._answer(request, lambda: counts.adjust(request.changes, basis)))
+            return parts
         if request.verb != ADJUST:
             if not request.future.done():
-                counts = RedisCounts(request.codec.limits, self)
                 verb = counts.peek if request.verb == PEEK else counts.take
                 self._start(self._answer(request, partial(verb, request.call)))
             return parts

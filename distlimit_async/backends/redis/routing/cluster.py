@@ -1,16 +1,18 @@
 """Routes calls to a cluster's nodes by hash slot, and follows its redirects."""
 
 from binascii import crc_hqx
+from itertools import count
 from typing import Any
 
 from redis.exceptions import ResponseError
 
 from distlimit_async.backends.redis.routing.router import Router
-from distlimit_async.backends.redis.script.codec import RedisRequest
+from distlimit_async.backends.redis.script.codec import Codec, RedisRequest
 from distlimit_async.backends.redis.transport.command import Command, commands_for, fail
 from distlimit_async.backends.redis.transport.failures import code_of
 from distlimit_async.backends.redis.transport.pipe import Pipe
 from distlimit_async.backends.redis.transport.target import Address, Target
+from distlimit_async.calls import StoredKey
 from distlimit_async.errors import BackendMisconfigured, BackendUnavailable
 
 _SLOTS = 16384
@@ -40,6 +42,15 @@ class ClusterRouter(Router):
 
     def shard_of(self, hash_tag: str) -> int:
         return crc_hqx(hash_tag.encode(), 0) % _SLOTS
+
+    def a_key_for_each_node(self, codec: Codec) -> list[StoredKey]:
+        keys: dict[Pipe, StoredKey] = {}
+        owners, candidates = self._owners.copy(), map(str, count())
+        nodes = len(set(owners))
+        while len(keys) < nodes:
+            key = next(candidates)
+            keys[owners[self.shard_of(codec.hash_tag(key))]] = key
+        return [*keys.values()]
 
     def split(self, batch: list[RedisRequest]) -> list[Command]:
         by_slot: dict[int, list[RedisRequest]] = {}

@@ -70,7 +70,7 @@ class EndpointRouter(Router):
             self._pipe.renew()
         by_tag: dict[Hashable, list[RedisRequest]] = {}
         for request in batch:
-            keys = request.call.keys
+            keys = request.keys
             is_whole = keys.count(keys[0]) == len(keys)
             for part in (request,) if is_whole else self._link.spread(request):
                 by_tag.setdefault((part.codec.head, part.call.keys[0]), []).append(part)
@@ -79,7 +79,7 @@ class EndpointRouter(Router):
     def absorbs(self, command: Command, reply: ResponseError, pipe: Pipe) -> bool:
         requests = command.requests
         if code_of(reply) == "CROSSSLOT":  # It has been given shards under this connection.
-            if len({(each.codec.head, key) for each in requests for key in each.call.keys}) == 1:
+            if len({(each.codec.head, key) for each in requests for key in each.keys}) == 1:
                 return False
             self._learn(Kind.SLOTS)
             for each in self.split(requests):

@@ -4,9 +4,7 @@ local function set_block(position, till)
   local key = KEYS[position]
   local text = till and format('%d', till)
   if till then put(key, text, till) else delete(key) end
-  for i = 1, batch[KEYS_TO_READ] do
-    if KEYS[i] == key then found[i] = text end
-  end
+  refresh(position, text)
 end
 
 local function block(change)
@@ -177,6 +175,7 @@ local steps = {
   charge = change_count, refund = change_count, settle = change_count, withdraw = change_count,
   renew = change_count, top_up = change_count, lower = change_count,
   block = block, block_key = block, reset = clear, unblock = clear, unblock_key = clear,
+  fetch = fetch_record, put = put_record, run = run,
 }
 
 -- How many blocks a change reads after its count.
@@ -192,7 +191,9 @@ local function adjust(entry)
       receipt = batch[first + 4], position = position, queue_position = queue_position,
     }
     position = position + 1 + (blocks_read[verb] or 0)
-    queue_position = queue_position + (limits[index][LIST] and 2 or 1)
+    if verb ~= 'fetch' and verb ~= 'put' and verb ~= 'run' then
+      queue_position = queue_position + (limits[index][LIST] and 2 or 1)
+    end
     if verb == 'total' then
       change.record_key, queue_position = KEYS[queue_position], queue_position + 1
     end

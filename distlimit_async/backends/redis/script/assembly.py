@@ -19,7 +19,7 @@ from distlimit_async._core import account
 from distlimit_async._core.rules import claims, queue, standing
 from distlimit_async._lua import UNITS, read_lua
 from distlimit_async.calls import Limit
-from distlimit_async.units import HOUR
+from distlimit_async.units import FOREVER, HOUR
 
 
 class Entry(IntEnum):
@@ -30,6 +30,7 @@ class Entry(IntEnum):
     JUDGE = 3  # a `take` that is judged even if it fits outright
     PEEK = 4
     ADJUST = 5
+    BASIS = 6
 
 
 class Sort(IntEnum):
@@ -38,7 +39,8 @@ class Sort(IntEnum):
     JUDGED = -1
     ADJUSTED = -2
     DAMAGED = -3
-    OUT_OF_DATE = -4
+    WRONG_DATES = -4
+    OUTDATED = -5
 
 
 DENIED, BLOCKED = 1, 2  # the flags of a judged answer
@@ -48,7 +50,7 @@ _NAME = re.compile(r"(?<![.\w])\w+")
 _EACH_LIMIT = re.compile(r"EACH_LIMIT(.*?)END_EACH", re.DOTALL)
 _OF_THE_LIMIT = re.compile(r"NTH|ITS_[A-Z_]+")
 
-_RULES = ("queue", "count", "standing", "claims", "admit", "lower", "account", "adjust")
+_RULES = ("queue", "count", "standing", "claims", "admit", "lower", "account", "records", "adjust")
 _CONSTANTS = {
     **{name: member.value for sort in (Entry, Sort) for name, member in sort.__members__.items()},
     **{name: getattr(account, name) for name in ("FEW_DEBITS", "SLICES")},
@@ -58,6 +60,7 @@ _CONSTANTS = {
     "BLOCKED": BLOCKED,
     "OVERDUE": standing.OVERDUE,
     "HOUR": HOUR,
+    "FOREVER": FOREVER,
 }
 
 
@@ -86,7 +89,7 @@ def script_for(limits: Sequence[Limit]) -> Script:
 @lru_cache(maxsize=1024)
 def _assemble(twins: tuple[_Twin, ...], named: bool) -> Script:
     files = ("lone", "prelude", "helpers", "transaction", "outright", "driver", *_RULES)
-    stride = 3 if named else 2  # how many keys are read for each limit
+    stride = 3 if named else 2  # how many keys are read for each limit, besides the override
     constants = {**_CONSTANTS, "WIDTH": len(twins), "STRIDE": stride}
     paths = [Path(__file__).with_name(f"{name}.lua") for name in files]
     lone, prelude, helpers, transaction, outright, driver, *rules = read_lua(
@@ -127,7 +130,7 @@ def _describe(twins: Sequence[_Twin], texts: list[str], stride: int) -> Iterator
     """For each limit, the Lua for the names that a passage under EACH_LIMIT may use."""
     offset = 0  # of its queue, among a call's other keys
     for index, twin in enumerate(twins):
-        first_other_key = len(twins) * stride + 1  # of a lone call
+        first_other_key = len(twins) * (stride + 1) + 1  # of a lone call
         yield {
             "NTH": index + 1,
             "ITS_MAKER": f"make_{texts.index(twin.lua)}",
@@ -136,6 +139,7 @@ def _describe(twins: Sequence[_Twin], texts: list[str], stride: int) -> Iterator
             "ITS_ZEROS": "0, " * (twin.size - 3),
             "ITS_LATER_FIELDS": ", ".join(f"s[{n}]" for n in range(3, twin.size + 1)),
             "ITS_COUNT": index * stride + 1,
+            "ITS_OVERRIDE": len(twins) * stride + index + 1,
             "ITS_LIST": f"KEYS[{first_other_key + offset + 1}]" if twin.has_list else "nil",
             "ITS_QUEUE_OFFSET": offset,
             "ITS_LIST_OFFSET": offset + 1 if twin.has_list else "nil",

@@ -1,25 +1,31 @@
 """How calls are written for the script. replies.py reads what it answers.
 
 KEYS     First those that are read at once: for each call and limit its count, the key's block and,
-         if the limits are named, its own block. Then each call's other keys: for each limit its
-         queue and any list, and after those, if the call has a tenant, each limit's share.
+         if the limits are named, its own block; and then for each of its limits the key's override.
+         Then each call's other keys: for each limit its queue and any list, and after those, if the
+         call has a tenant, each limit's share. Then any limiters' records, and any probe's key.
 ARGV[1]  Empty, unless the batch is a lone TAKE. Then it is that call for the straight script, a
-         JSON array: the time or -1, and for each limit its cost and its twin's arguments as below.
+         JSON array: the time or -1, the basis, and each limit's cost and its twin's arguments.
 ARGV[2]  The batch, a flat JSON array: a seed, the time or -1 for the server's, whether to probe,
          whether anything is adjusted, how many keys to read, and then entries:
            LIMITS, its amounts, and for each limit: how many arguments its twin has, those arguments
+           BASIS, that of the calls that follow, and how many records come after its own in KEYS
            TAKE, JUDGE or PEEK, how many calls, the other keys of each, which terms, the costs
            ADJUST, how many changes, its other keys, its keys to read, and for each change:
              the verb, which limit, the amount, how much is held, the receipt
              For "total" the receipt is the ticket's expiry and debits, and its record is the
              last of the change's other keys.
              For "lower" the tolerance stands in place of how much is held.
+             For "put" the amount is how long the record lasts, and the receipt has the texts.
+             For "run" the receipt is a command's words.
+             If it has a basis, it reads each change's override after its other keys to read.
 ARGV[3]  The channel for wake-ups and the sender's name.
 ARGV[4]  and on: terms as JSON objects, which are decoded only if a call is judged.
 """
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cache
 from itertools import chain, groupby
 from operator import attrgetter, itemgetter
@@ -30,8 +36,10 @@ from distlimit_async._core.changes import (
     Change,
     Changes,
     Charge,
+    Fetch,
     GiveBack,
     Lower,
+    Put,
     Read,
     Refund,
     Renew,
@@ -41,12 +49,15 @@ from distlimit_async._core.changes import (
     Unblock,
     Withdraw,
 )
+from distlimit_async._core.records import LIMITER, OF_THE_LIMITER, OVERRIDE
 from distlimit_async.backends.redis import layout
 from distlimit_async.backends.redis.script.assembly import Entry, script_for
 from distlimit_async.backends.request import Request
 from distlimit_async.calls import (
     NO_WAIT,
+    UNCHECKED,
     Call,
+    Keys,
     Limit,
     Receipt,
     StoredKey,
@@ -55,13 +66,22 @@ from distlimit_async.calls import (
 from distlimit_async.strategies.base import GENERATION, LAPSE, STAMP
 
 # As plain numbers, which are quicker to compare and to format.
-LIMITS, TAKE, JUDGE, PEEK, ADJUST = map(int, Entry)
+LIMITS, TAKE, JUDGE, PEEK, ADJUST, BASIS = map(int, Entry)
 
 _keys_of = attrgetter("call.keys")
-_costs_of, _kind_of = attrgetter("call.costs"), attrgetter("codec", "verb", "call.terms")
+_costs_of = attrgetter("call.costs")
+_kind_of = attrgetter("codec", "verb", "call.terms", "call.basis.as_json")
+_OVERRIDE = layout.record(OVERRIDE)
 
 
 Texts = Sequence[StoredKey]  # a call's keys, as they stand in names
+
+
+@dataclass(slots=True)
+class Run(Change[Any]):
+    """Run a command on the key's shard. The result is whether it ran, and its reply or error."""
+
+    words: Sequence[str]
 
 
 class _Names:
@@ -85,8 +105,8 @@ class _Arguments(NamedTuple):
 
     numbers: list[list[int]]
     entry: str  # LIMITS
-    lone_call: str  # to be filled with the time and the costs
-    lone_batch: str  # and with the seed, the time, which terms and the costs
+    lone_call: str  # to be filled with the time, the basis and the costs
+    lone_batch: str  # and with the seed, the time, the basis, which terms and the costs
 
 
 class Codec:
@@ -104,6 +124,8 @@ class Codec:
             tails = names.state, layout.KEY_BLOCK, *([names.block] if named else [])
             read += [(index, tail) for tail in tails]
             others += [(index, tail) for tail in names.others]
+        read += [(index, _OVERRIDE) for index in range(len(limits))]
+        self.record_name = self.head + layout.key_text(LIMITER) + layout.record(OF_THE_LIMITER)
         self.read_names, self.other_names = _Names(self.head, read), _Names(self.head, others)
         self.other_keys = len(others)
         self.call_entry = ",".join(["%d"] * (4 + len(limits)))
@@ -131,12 +153,15 @@ class Codec:
             texts = tuple(map(layout.key_text, texts))
         names = self._lone_names.of_one(texts).split("\n")
         time = -1 if heading.is_server_time else heading.estimate()
-        has_terms = terms is not NO_WAIT
-        batch = arguments.lone_batch % (heading.random_bits(48), time, has_terms, *call.costs)
+        has_terms, basis = terms is not NO_WAIT, call.basis.as_json
+        if call.basis.record is not None:
+            names.append(self.record_name)
+        seed = heading.random_bits(48)
+        batch = arguments.lone_batch % (seed, time, basis, has_terms, *call.costs)
         words = [
             str(len(names)),
             *names,
-            arguments.lone_call % (time, *call.costs),
+            arguments.lone_call % (time, basis, *call.costs),
             batch,
             heading.sender,
         ]
@@ -153,8 +178,8 @@ class Codec:
         return _Arguments(
             numbers,
             entry,
-            lone_call=f"[%d,%d,{',%d,'.join(counted)}]",
-            lone_batch=f"[%d,%d,0,0,{self._to_read},{entry},{take}]",
+            lone_call=f"[%d,%s,%d,{',%d,'.join(counted)}]",
+            lone_batch=f"[%d,%d,0,0,{self._to_read},{entry},{BASIS},%s,0,{take}]",
         )
 
     def hash_tag(self, key: StoredKey) -> str:
@@ -187,6 +212,11 @@ class RedisRequest(Request):
         self.call = call
         self.changes = changes
 
+    @property
+    def keys(self) -> Keys:
+        """All those whose names it has."""
+        return self.call.keys if self.call.basis.record is None else (*self.call.keys, LIMITER)
+
 
 class Heading(NamedTuple):
     """What a link's batches say before their calls."""
@@ -204,18 +234,23 @@ def encode(requests: Sequence[RedisRequest], heading: Heading, probe: bool) -> l
     others: list[str] = []
     entries: list[str] = []
     all_terms: dict[str, int] = {}
-    last_codec, adjusting = None, 0
+    records: dict[str, int] = {}
+    last_codec, last_basis, adjusting = None, UNCHECKED.as_json, 0
     are_plain = layout.are_plain(chain.from_iterable(map(_keys_of, requests)))
-    for (codec, verb, terms), alike in groupby(requests, _kind_of):
+    for (codec, verb, terms, basis), group in groupby(requests, _kind_of):
+        calls = list(group)
+        has_record = calls[0].call.basis.record is not None
+        if has_record or basis != last_basis:
+            place = records.setdefault(codec.record_name, len(records)) if has_record else 0
+            entries.append(f"{BASIS},{(last_basis := basis)},{place}")
         if codec is not last_codec:
             last_codec = codec
             entries.append(codec.arguments(heading).entry)
         if verb == ADJUST:
             adjusting = 1
-            for request in alike:
+            for request in calls:
                 entries.append(_adjustment(request, are_plain, read, others))
             continue
-        calls = list(alike)
         texts = list(map(_keys_of, calls))
         if not are_plain:
             texts = [list(map(layout.key_text, keys)) for keys in texts]
@@ -234,7 +269,8 @@ def encode(requests: Sequence[RedisRequest], heading: Heading, probe: bool) -> l
 
     names = "\n".join(read).encode().split(b"\n")
     to_read = len(names)
-    names += "\n".join(others).encode().split(b"\n")
+    if others := [*others, *reversed(records)]:
+        names += "\n".join(others).encode().split(b"\n")
     if probe:
         names.append(names[0] + b":probe")
     seed, time = heading.random_bits(48), -1 if heading.is_server_time else heading.estimate()
@@ -254,12 +290,19 @@ def _names_with_shares(codec: Codec, terms: Terms, calls: Sequence[Texts]) -> It
 def _adjustment(request: RedisRequest, are_plain: bool, read: list[str], others: list[str]) -> str:
     """The ADJUST entry. Its keys are added to `read` and `others`."""
     codec, read_before, others_before, fields = request.codec, len(read), len(others), ""
+    overrides = []
     for change in request.changes:
         names = codec.names[change.index]
         stem = f"{codec.head}{change.key if are_plain else layout.key_text(change.key)!s}"
-        read.append(stem + names.state)
-        for tail in names.others:
-            others.append(stem + tail)
+        overrides.append(stem + _OVERRIDE)
+        if type(change) is Fetch or type(change) is Put:
+            read.append(stem + layout.record(change.name))
+        elif type(change) is Run:
+            read.append(stem + _OVERRIDE)
+        else:
+            read.append(stem + names.state)
+            for tail in names.others:
+                others.append(stem + tail)
         verb, amount, held, receipt = _fields_of(change, codec)
         if type(change) is Read:
             read += stem + layout.KEY_BLOCK, stem + names.block
@@ -268,6 +311,8 @@ def _adjustment(request: RedisRequest, are_plain: bool, read: list[str], others:
         elif type(change) is SettleTicket:
             others.append(stem + names.state + layout.ticket(change.ticket_id))
         fields += f',"{verb}",{change.index + 1},{amount},{held},{receipt}'
+    if request.call.basis is not UNCHECKED:
+        read += overrides
     other_keys, read_keys = len(others) - others_before, len(read) - read_before
     return f"{ADJUST},{len(request.changes)},{other_keys},{read_keys}{fields}"
 
@@ -300,6 +345,13 @@ def _fields_of(change: Change[object], codec: Codec) -> tuple[str, int, int, str
             return "block_key" if change.whole_key else "block", change.duration, 0, "0"
         case Unblock():
             return "unblock_key" if change.whole_key else "unblock", 0, 0, "0"
+        case Fetch():
+            return "fetch", 0, 0, "0"
+        case Put():
+            texts = [change.text, False if change.in_place_of is None else change.in_place_of]
+            return "put", change.lasts, 0, json.dumps(texts)
+        case Run():
+            return "run", 0, 0, json.dumps(change.words, ensure_ascii=False)
     raise TypeError(f"the script has no verb for {change!r}")
 
 

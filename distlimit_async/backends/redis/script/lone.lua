@@ -10,21 +10,27 @@ local failure -- an error that came once the call was being charged, for the dri
 if ARGV[LONE_CALL] ~= '' then
   local is_charging
   local ran, answer = pcall(function()
-    local KEYS, call, at = KEYS, cjson.decode(ARGV[LONE_CALL]), 2
+    local KEYS, call, at = KEYS, cjson.decode(ARGV[LONE_CALL]), 3
     local now, is_server_time, adjusting = call[1], call[1] < 0, false
     if is_server_time then
       local time = redis.call('TIME')
       now = time[1] * SECOND + time[2]
     end
     THE_HELPERS_AND_TWINS
-    local found = redis.call('MGET', unpack(KEYS, 1, WIDTH * STRIDE))
-    local seed, fits = nil, true
+    local found = redis.call('MGET', unpack(KEYS, 1, WIDTH * (STRIDE + 1)))
+    local seed, fits, basis = nil, true, call[2] ~= PLAIN and call[2]
+    if basis then
+      if basis == UNCHECKED or basis[OFFER] or now >= basis[UNTIL] then return end
+      local record = basis[RECORD]
+      if record and record ~= (redis.call('MGET', KEYS[#KEYS])[1] or '') then return end
+    end
 
     EACH_LIMIT
       local s_NTH, twin_NTH, cost_NTH, old_lapse_NTH, wait_NTH, remaining_NTH
       do
         local s, cost, last = found[ITS_COUNT], call[at], at + 1 + call[at + 1]
         if cost == 0 or found[ITS_COUNT + 1] or found[ITS_COUNT + (STRIDE - 1)] then return end
+        if found[ITS_OVERRIDE] ~= (basis and basis[OFFER + NTH]) then return end
         if s then
           s = cjson.decode(s)
           if s[ITS_SIZE + 1] or s[STAMP] > now then return end

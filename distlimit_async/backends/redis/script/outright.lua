@@ -7,8 +7,9 @@ local calls_left -- of the entry
 local states = {} -- by name: those of busy keys, which need then be decoded only once
 
 -- Answers the entry's calls, up to the first that has to be judged. `read_key` and `other_key`
--- are the positions in KEYS of the next call's first key of each sort.
-local function take_outright(entry, read_key, other_key)
+-- are the positions in KEYS of the next call's first key of each sort. `basis` is false if
+-- no key should have an override.
+local function take_outright(entry, read_key, other_key, basis)
   local KEYS, batch, limits, found, reply = KEYS, batch, limits, found, reply
   local costs, other_keys = entry + COSTS, batch[entry + OTHER_KEYS]
   repeat
@@ -16,6 +17,7 @@ local function take_outright(entry, read_key, other_key)
     for i = 1, WIDTH do
       local limit, key, cost = limits[i], KEYS[position], batch[costs + i]
       if cost == 0 or found[position + 1] or found[position + (STRIDE - 1)] then return end
+      if found[read_key + i + (WIDTH * STRIDE - 1)] ~= (basis and basis[OFFER + i]) then return end
       local s = states[key] or read_count(limit, position)
       if s then
         if s[limit[SIZE] + 1] or s[STAMP] > now then return end
@@ -46,7 +48,7 @@ local function take_outright(entry, read_key, other_key)
         last, read_key = last + 2, read_key + STRIDE
         reply[last] = receipt
       end
-      replied = last
+      replied, read_key = last, read_key + WIDTH
     elseif batch[entry + TERMS] == 0 then
       local answer = { DENIED, false, 0, 0, 0, false }
       for i = 1, WIDTH do
@@ -55,7 +57,7 @@ local function take_outright(entry, read_key, other_key)
         answer[at + 1], answer[at + 2] = limit[STATE][LAPSE] - now, false
       end
       reply[replied + 1], reply[replied + 2] = JUDGED, answer
-      replied, read_key = replied + 2, position
+      replied, read_key = replied + 2, position + WIDTH
     else
       return
     end

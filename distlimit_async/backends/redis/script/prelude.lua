@@ -4,6 +4,8 @@
 -- every run. A small batch pays for them all, so the files before the rules have few.
 local LONE_CALL, BATCH, SENDER, FIRST_TERMS = 1, 2, 3, 4 -- in ARGV
 local SEED, CLOCK, PROBE, ADJUSTING, KEYS_TO_READ, FIRST_ENTRY = 1, 2, 3, 4, 5, 6 -- in the batch
+local UNTIL, RECORD, OFFER_LASTS, OFFER = 1, 2, 3, 4 -- in a basis; its overrides follow
+local PLAIN, UNCHECKED = 0, 1 -- in place of a basis: no key has an override; any may
 
 local batch = cjson.decode(ARGV[BATCH])
 local adjusting = batch[ADJUSTING] == 1 -- if not, a twin may leave out `refund` and `settle`

@@ -6,23 +6,34 @@ for each limit, what remains and the receipt. Any other answer is a negative `So
 JUDGED       the flags, the turn, and for each limit: wait, remaining, reset, receipt
 ADJUSTED     for each change: a receipt, how much it freed, or nothing; for "total" and "lower", the
              cost that was charged and its receipt; for "read", the instant, the state and the end
-             of any block
+             of any block; for "fetch" and "put", the time and the text
 DAMAGED      the key, and Lua's message if that may be the cause
-OUT_OF_DATE  the server's time, which a calendar's arguments did not cover
+WRONG_DATES  the server's time, which a calendar's arguments did not cover
+OUTDATED     the time, the limiter's record if it was read, and each key's override
 """
 
 import json
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from distlimit_async._core.changes import Change, Changes, Charged, Read, Reading
+from distlimit_async._core.changes import (
+    Change,
+    Changes,
+    Charged,
+    Fetch,
+    Put,
+    Read,
+    Reading,
+    Stored,
+)
+from distlimit_async._core.records import Outdated
 from distlimit_async.backends.redis.script.assembly import BLOCKED, DENIED, Sort
-from distlimit_async.backends.redis.script.codec import Codec, RedisRequest
-from distlimit_async.calls import Answer, Limit, Rank, Receipt, Status, Turn, Verdict
+from distlimit_async.backends.redis.script.codec import Codec, RedisRequest, Run
+from distlimit_async.calls import Answer, Keys, Limit, Rank, Receipt, Status, Turn, Verdict
 from distlimit_async.errors import BackendMisconfigured
 from distlimit_async.strategies.base import LAPSE, STAMP
 
-_JUDGED, _ADJUSTED, _DAMAGED, _OUT_OF_DATE = map(int, Sort)
+_JUDGED, _ADJUSTED, _DAMAGED, _WRONG_DATES, _OUTDATED = map(int, Sort)
 _from_json = json.JSONDecoder().raw_decode
 
 
@@ -76,8 +87,11 @@ def deliver(
             result = _verdict(limits, *reply[start + 1])
         elif sort == _ADJUSTED:
             result = _results(limits, request.changes, reply[start + 1])
-        elif sort == _OUT_OF_DATE:
+        elif sort == _WRONG_DATES:
             out_of_date(request, reply[start + 1])
+            continue
+        elif sort == _OUTDATED:
+            request.fail(_outdated(request.call.keys, *reply[start + 1]))
             continue
         else:
             request.fail(_damage(*reply[start + 1]))
@@ -133,8 +147,22 @@ def _result(limit: Limit, change: Change[object], value: Any) -> object:
         at, text, blocked_until = value
         state = _receipt(limit, text)
         return Reading(at, limit.strategy.used(state, at), state[LAPSE], blocked_until)
+    if isinstance(change, Fetch | Put):
+        now, text = value
+        return Stored(now, _text(text))
+    if isinstance(change, Run):
+        return value
     cost, text = value
     return Charged(cost, text and _receipt(limit, text))
+
+
+def _outdated(keys: Keys, now: int, record: bytes | None, *overrides: bytes | None) -> Outdated:
+    by_key = dict(zip(keys, map(_text, overrides), strict=True))
+    return Outdated(now, None if record is None else _text(record), by_key)
+
+
+def _text(record: bytes | None) -> str:
+    return record.decode(errors="replace") if record else ""
 
 
 def _damage(key: bytes, lua_error: bytes | None) -> BackendMisconfigured:

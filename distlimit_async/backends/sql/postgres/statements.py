@@ -10,6 +10,7 @@ from psycopg.sql import quote
 
 from distlimit_async.backends.sql.batch import Batch
 from distlimit_async.backends.sql.database import Sweep
+from distlimit_async.backends.sql.listing import PAGE_ROWS, Span
 from distlimit_async.backends.sql.pages import PAGE
 from distlimit_async.backends.sql.schema import VERSION_ROW, owner_of
 
@@ -160,7 +161,22 @@ class Statements:
 
     def lock(self, batch: Batch) -> Statement:
         """The rows are read by a later statement, which sees all that came before the locks."""
-        return Statement(self._lock, (_numbers(sorted(set(map(lock_of, batch.ids)))),))
+        locks = set(map(lock_of, batch.ids.difference(batch.unlocked)))
+        return Statement(self._lock, (_numbers(sorted(locks)),))
+
+    def list_span(self, span: Span) -> Statement:
+        text = f"""
+            SELECT coalesce(json_agg(json_build_array(id, expires_at) ORDER BY id), '[]') FROM (
+                SELECT id, expires_at FROM {self.table} WHERE id > $1 AND id < $2
+                ORDER BY id LIMIT {PAGE_ROWS}
+            ) AS page"""
+        return Statement(text, (span.after.encode(), span.before.encode()))
+
+    def erase_span(self, span: Span) -> list[Statement]:
+        """The span is one key's."""
+        text = f"DELETE FROM {self.table} WHERE id > $1 AND id < $2"
+        lock = Statement(self._lock, (_numbers([lock_of(span.after)]),))
+        return [lock, Statement(text, (span.after.encode(), span.before.encode()))]
 
     def holders(self, batch: Batch) -> Statement:
         """Gives the transactions that hold the batch's locks or all of the table, in an array."""

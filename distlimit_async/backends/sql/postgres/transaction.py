@@ -26,6 +26,7 @@ from distlimit_async._core.clock import Clock, monotonic
 from distlimit_async._core.interrupts import raise_if_interrupt
 from distlimit_async.backends.sql.batch import Batch
 from distlimit_async.backends.sql.database import KnownRows, Sweeper
+from distlimit_async.backends.sql.listing import Span
 from distlimit_async.backends.sql.postgres.connector import Connection, Connector
 from distlimit_async.backends.sql.postgres.failures import translated
 from distlimit_async.backends.sql.postgres.session import Silence, Trip
@@ -139,6 +140,8 @@ class Transactor:
             self._process.is_direct = self._connection.session.is_direct
 
     def _decide(self, batch: Batch) -> Steps[None]:
+        for span in batch.spans:
+            yield from self._list_or_erase(span)
         holders: set[str] = set()
         if self._to_lock:
             self._to_lock -= 1
@@ -159,6 +162,16 @@ class Transactor:
                     raise Silence(self._timeout) from None
         if not batch.rows:  # The key may be spent, and a denial needs no lock.
             self._to_lock = 0
+
+    def _list_or_erase(self, span: Span) -> Steps[None]:
+        """Either may safely be done twice."""
+        sql, settings = self._connected().sql, self._process.connector.settings.patient
+        if span.erases:
+            yield from self._send(BEGIN, settings, *sql.erase_span(span), COMMIT)
+            self._process.known.clear()
+        else:
+            *_, found, _ = yield from self._send(sql.list_span(span))
+            span.found = json.loads(found.get_value(0, 0) or "[]")
 
     def _holders(self, batch: Batch) -> Steps[set[str]]:
         """The batch has just given up on a lock."""

@@ -6,6 +6,7 @@ lock is tried again from a timer. What syncs the disk (opening, checkpoints) run
 """
 
 import atexit
+import json
 import os
 import sqlite3
 from _thread import RLock
@@ -24,6 +25,7 @@ from distlimit_async._core.weak_set import WeakSet
 from distlimit_async.backends.sql import schema
 from distlimit_async.backends.sql.batch import Batch
 from distlimit_async.backends.sql.database import Database, KnownRows, Sweeper
+from distlimit_async.backends.sql.listing import PAGE_ROWS
 from distlimit_async.backends.sql.sqlite.files import OpenFile, remove_stray_log
 from distlimit_async.backends.sql.steps import OFF_THE_LOOP, Pause, Steps
 from distlimit_async.errors import BackendMisconfigured, BackendUnavailable, LimiterError
@@ -47,6 +49,10 @@ FROM json_each(?) AS wanted CROSS JOIN distlimit AS stored ON stored.id = wanted
 _UPDATE = "UPDATE distlimit SET value = ? WHERE id = ? AND expires_at = ?"
 _SWEEP = """DELETE FROM distlimit
 WHERE id IN (SELECT id FROM distlimit WHERE expires_at < ? ORDER BY expires_at LIMIT ?)"""
+_LIST = f"""SELECT json_group_array(json_array(id, expires_at)) FROM (
+    SELECT id, expires_at FROM distlimit WHERE id > ? AND id < ? ORDER BY id LIMIT {PAGE_ROWS}
+)"""
+_ERASE = "DELETE FROM distlimit WHERE id > ? AND id < ?"
 _REWRITE_VERSION = "REPLACE INTO distlimit SELECT * FROM distlimit WHERE id = 'version'"
 _MOST_ROWS = 64  # in one statement
 
@@ -189,6 +195,13 @@ class SQLite(Database):
         if data_version != self._data_version or known.is_full:
             known.clear()
             self._data_version = data_version
+        for span in batch.spans:
+            if span.erases:
+                known.clear()
+                cursor.execute(_ERASE, (span.after, span.before))
+            else:
+                (found,) = cursor.execute(_LIST, (span.after, span.before)).fetchone()
+                span.found = json.loads(found)
         while True:
             if missing := [row_id for row_id in batch.ids if row_id not in known]:
                 ids = '["' + '","'.join(missing) + '"]'
