@@ -119,6 +119,7 @@ class Basis:
 
 
 UNCHECKED = Basis(overrides=())
+PLAIN = Basis(overrides=("",) * 32)  # No key has an override, however many limits there are.
 
 
 @dataclass(slots=True)

@@ -6,6 +6,7 @@ from scripts.benchmark import (
     fairness,
     far_turns,
     fleet,
+    overrides,
     release,
     report,
     slots,
@@ -62,6 +63,14 @@ def test_the_sql_scale_section_compares_two_sizes_on_each_store(redis_url, monke
     assert column(rates, "Store") == ["SQLite"] * 2 + ["PostgreSQL"] * 2
     assert column(rates, "Many") == ["100", "40"] * 2
     assert all_positive(rates, "Decisions/s with few", "With many")
+
+
+def test_the_overrides_section_times_calls_and_scans(redis_url, monkeypatch):
+    monkeypatch.setattr(overrides, "OVERRIDDEN", 50)
+    monkeypatch.setattr(overrides, "SCANNED", 3000)
+    calls, scans = overrides.overrides(redis_url, QUICK)
+    assert len(rows_of(calls)) == 3
+    assert column(scans, "A scan of 3,000 keys") == ["Redis", "SQLite"]
 
 
 def test_the_sql_section_gives_a_row_for_each_store(redis_url):

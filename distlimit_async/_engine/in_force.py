@@ -18,7 +18,7 @@ from distlimit_async._core.records import LIMITER, OF_THE_LIMITER, Factor, Outda
 from distlimit_async._engine.tier import Tier
 from distlimit_async._engine.tiers import Tiers
 from distlimit_async.backends.background import started
-from distlimit_async.calls import Answer, Basis, Call, Keys, Status, Terms, Turn, Verdict
+from distlimit_async.calls import PLAIN, Answer, Basis, Call, Keys, Status, Terms, Turn, Verdict
 from distlimit_async.errors import BackendUnavailable
 from distlimit_async.units import ENDLESS, FOREVER, NEVER, SECOND
 
@@ -28,7 +28,6 @@ _GOOD_FOR = SECOND  # the limiter's record, before a call compares it again
 _GOOD_FOR_A_WAITER = SECOND // 4
 _MOST_PERIODS = 16_384
 _MOST_OFFERS = 3  # of this process's secret, by one call
-_PLAIN = Basis(overrides=("",) * 32)
 
 
 @dataclass(slots=True, eq=False)
@@ -93,7 +92,7 @@ class InForce:
                 is_changed = register.scales or (overrides and overrides.keys() & call.keys)
                 if is_changed or call.is_oversized:
                     return await self._ask_in(self.known(tier, call.keys), call, write, in_turn)
-                call.basis = _PLAIN
+                call.basis = PLAIN
                 return await tier.gate.ask(call, write, in_turn)
             except Outdated as news:
                 register.learn(news, asked_at=now)
@@ -198,15 +197,15 @@ class InForce:
         now, statuses = period.tier.register.now(), denial.statuses
         waits = [each.wait for each in statuses]
         time_left = starts_in = max(period.until - now, 1)
-        if max(waits) <= time_left or (denial.degraded and max(waits) < FOREVER):
+        if max(waits) < time_left or (denial.degraded and max(waits) < FOREVER):
             return denial
         for later in self.from_now_on(self._after(period)):
             own_waits = await self._waits_in(later, call, denial.degraded)
             waits = [
-                max(own, starts_in if wait > starts_in else 0)
+                max(own, starts_in if wait >= starts_in else 0)
                 for wait, own in zip(waits, own_waits, strict=True)
             ]
-            if max(waits) <= (starts_in := later.until - now):
+            if max(waits) < (starts_in := later.until - now):
                 break
         verdict = denial.as_verdict()
         verdict.statuses = [

@@ -36,7 +36,12 @@ ALGORITHMS = {
     "log": SlidingWindowLog(150, 5 * MINUTE),
     "counter": SlidingWindowCounter(150, 366 * DAY),
 }
-SHARED = ALGORITHMS | {"several": FixedWindow(5, 5 * MINUTE, start="first_call")}
+SHARED = ALGORITHMS | {
+    "several": FixedWindow(5, 5 * MINUTE, start="first_call"),
+    "changed": FixedWindow(6, 5 * MINUTE, start="first_call"),
+}
+# An override of 12 and a scale of a half give that 6. With either missed, it would be more.
+UNCHANGED = FixedWindow(1000, 5 * MINUTE, start="first_call")
 RATE = TokenBucket(5, 1, burst=2)  # for which callers wait
 RATE_KEY_SECONDS = 5  # for which one of its keys is called
 SLOTS = Concurrency(3, lease=1)  # shorter than the longest faults, so that some leases are lost
@@ -51,6 +56,7 @@ KINDS = {
     "bulk": "Calls in bulk",
     "shared": "Calls on shared keys",
     "several": "Calls with several limits",
+    "changed": "Calls under an override and a scale",
     "settled": "Calls settled twice",
     "ticket": "Calls settled by ticket",
     "foreign": "Tickets settled by another process",
@@ -135,6 +141,7 @@ class Caller:
         self._metered = limiter()
         self._shared = {name: limiter(strategy) for name, strategy in ALGORITHMS.items()}
         self._several = limiter({"meter": METER, "shared": SHARED["several"]})
+        self._changed = limiter({"meter": METER, "changed": UNCHANGED})
         self._billed = limiter({"requests": METER, "meter": METER})
         self._rated = limiter({"meter": METER, "rate": RATE})
         self._jobs = limiter(SLOTS)
@@ -193,17 +200,27 @@ class Caller:
         await self._at_once(call, 32)
 
     async def call_several(self):
-        """A meter beside a shared limit that denies most calls, which must then cost nothing."""
-        meter, second = self._meter("several"), int(time.time())
-        keys = {"meter": meter.key, "shared": shared_key("several", second)}
+        await self._call_beside_a_meter(self._several, "several", "shared", int(time.time()))
+
+    async def call_under_changes(self):
+        """Every caller makes the same changes to this second's key, and then calls it."""
+        limiter, key = self._changed, shared_key("changed", second := int(time.time()))
+        await limiter.override({"changed": key}, 12, seconds=5 * MINUTE)
+        await limiter.scale(0.5, limits=["changed"], seconds=5 * MINUTE)
+        await self._call_beside_a_meter(limiter, "changed", "changed", second)
+
+    async def _call_beside_a_meter(self, limiter, kind, limit, second):
+        """The shared limit denies most calls, which must then cost the meter nothing."""
+        meter = self._meter(kind)
+        keys = {"meter": meter.key, limit: shared_key(kind, second)}
 
         async def call():
             meter.in_doubt += 1
-            decision = await self._several.try_acquire(keys)
+            decision = await limiter.try_acquire(keys)
             meter.in_doubt -= 1
             meter.charged += bool(decision)
-            self._note("several")
-            self._note_admission(decision, "several", second)
+            self._note(kind)
+            self._note_admission(decision, kind, second)
 
         await self._at_once(call, 4)
 

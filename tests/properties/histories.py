@@ -127,6 +127,12 @@ def history(random, limits, verbs, *, length=40, keys="k", huge=False):
             amount = {name: Report(left, random.choice([0, 0, 3])) for name, left in amount.items()}
         elif verb == "block":
             amount = timedelta(microseconds=some_gap(random, pacer))
+        elif verb in ("override", "scale"):
+            lasts = random.choice([None, *(max(some_gap(random, pacer), 1) * n for n in (1, 3, 9))])
+            value = random.choice([0, 0.1, 0.5, 0.5, 0.75, 1, 2, 3.5])
+            if verb == "override":
+                value = {name: min(int(each.limit * value), MOST) for name, each in limits.items()}
+            amount = value, lasts and timedelta(microseconds=lasts)
         elif verb == "update":
             amount = limits = {name: _resized(random, each) for name, each in limits.items()}
         yield Step(some_gap(random, pacer), verb, key, amount, random.randint(1, 4))
@@ -174,7 +180,12 @@ class Player:
                     await follow(self.permit_for(step), step.amount, headroom=step.permit // 4 / 5)
             case "block":
                 await self.limiter.block(step.key, step.amount)
-            case "reset" | "unblock":
+            case "override":
+                await self.limiter.override(step.key, step.amount[0], seconds=step.amount[1])
+            case "scale":
+                factor, seconds = step.amount
+                await self.limiter.scale(factor, limits=self.limiter.limits, seconds=seconds)
+            case "reset" | "unblock" | "remove_override":
                 await getattr(self.limiter, step.verb)(step.key)
             case "update":
                 self.limiter.update(step.amount)

@@ -1,15 +1,18 @@
 """The strategies agree with the naive models. test_parity.py carries that over to Lua."""
 
 import math
+from fractions import Fraction
 from random import Random
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from distlimit_async import SlidingWindowLog
+from distlimit_async import CostTooLarge, SlidingWindowLog
 from tests.properties.histories import (
     KINDS,
+    MOST,
     YEAR,
     Step,
     each_kind,
@@ -105,3 +108,70 @@ async def test_a_long_log_with_old_entries_settled(store, segments):
     log = SlidingWindowLog(10**6, 600, segments=segments)
     async with player_on(store, {"a": log}) as player:
         await compare(player, log, steps(Random(1)))
+
+
+class Amounts:
+    """The last override and the last scale, each with its end."""
+
+    def __init__(self, own):
+        self.own, self.changes = own, {}
+
+    def note(self, step, now):
+        if step.verb == "remove_override":
+            self.changes.pop("override", None)
+        elif step.verb in ("override", "scale"):
+            value, lasts = step.amount
+            ends = math.inf if lasts is None else now + lasts // lasts.resolution
+            self.changes[step.verb] = value["a"] if step.verb == "override" else value, ends
+
+    def at(self, now):
+        live = {verb: value for verb, (value, ends) in self.changes.items() if now < ends}
+        exact = live.get("override", self.own) * Fraction(str(live.get("scale", 1)))
+        return exact and min(max(math.floor(exact), 1), MOST)
+
+    def starts(self, now):
+        """Of the stretches of time in which the amount stays the same."""
+        return sorted({now, *(ends for _, ends in self.changes.values() if now < ends < math.inf)})
+
+
+def first_fit(model, amounts, now, cost):
+    """The wait until the cost fits under the amount of that instant; None if it never does."""
+    starts = amounts.starts(now)
+    for start, end in zip(starts, [*starts[1:], math.inf], strict=True):
+        if cost <= (amount := amounts.at(start)):
+            model.strategy.capacity = amount
+            if (fits_at := start + model.retry_after(start, cost)) < end:
+                return fits_at - now
+    return None
+
+
+@pytest.mark.parametrize("kind", WINDOWS)
+@pytest.mark.parametrize("store", ["memory", "redis", *SQL], indirect=True)
+@given(data=st.data(), random=randoms)
+@in_own_loop
+async def test_overrides_and_scales(store, kind, data, random):
+    strategy = data.draw(KINDS[kind])
+    model, amounts = model_of(strategy), Amounts(strategy.limit)
+    model.strategy = SimpleNamespace(**vars(strategy))
+    verbs = ["try_acquire", "acquire"] * 3 + ["charge", "override", "scale", "remove_override"]
+    async with player_on(store, {"a": strategy}) as player:
+        for step in history(random, {"a": strategy}, verbs):
+            player.advance(step.gap)
+            amounts.note(step, now := player.now)
+            if step.verb not in CALLS:
+                await player.take(step)
+                if step.verb == "charge":
+                    model.charge(now, step.amount["a"])
+            elif cost := step.amount["a"]:
+                if all(0 < amounts.at(start) < cost for start in amounts.starts(now)):
+                    with pytest.raises(CostTooLarge):
+                        await player.take(step)
+                    continue
+                wait, decision = first_fit(model, amounts, now, cost), await player.take(step)
+                assert decision.capacity == amounts.at(now), step
+                retry_after = decision.retry_after
+                assert (None if retry_after == math.inf else micros(retry_after)) == wait, step
+                if decision:
+                    model.charge(now, cost)
+            (usage,) = (await player.limiter.usage("k")).values()
+            assert (usage.used, usage.capacity) == (math.ceil(model.used(now)), amounts.at(now))

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import pytest
 
+from distlimit_async import AsyncLimiter, CalendarWindow, backend_from_url
 from tests.release.conftest import case
 from tests.release.history import LIMIT, PERIOD, RULES, History
 
@@ -168,3 +169,21 @@ def test_a_long_account_is_settled_by_the_other_side(sides, url, kept_in):
     for total in 121, 120, 64, 64, 150, 7, 30, 0, 3:
         settle(settler, "settle", total, ticket=ticket)
     settle(issuer, "permit.settle", 2, call="job")
+
+
+async def test_the_release_ignores_changed_amounts_and_leaves_them_whole(release, url, clock):
+    release.open(url, "{'day': CalendarWindow(10, 'day')}", name="api")
+    async with backend_from_url(url, clock=clock, timeout=30) as backend:
+        api = AsyncLimiter({"day": CalendarWindow(10, "day")}, backend, name="api")
+        await api.override("k", 4)
+        await api.scale(0.5, limits=["day"])
+        changes = await api.overrides()
+        assert release.play("try_acquire", key="k")["remaining"] == 9
+        assert (await api.try_acquire("k")).remaining == 0
+        for verb in "reset", "unblock":
+            release.play(verb, key="k")
+        for side in release, clock:
+            side.advance(400 * 86_400)
+        assert release.play("try_acquire", key="k")["allowed"]  # which sweeps a table
+        assert await api.overrides() == changes
+        assert (await api.try_acquire("k")).remaining == 0

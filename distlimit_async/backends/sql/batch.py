@@ -23,10 +23,11 @@ from distlimit_async.backends.sql.listing import Span
 from distlimit_async.backends.sql.pages import PageNeeded, Reading
 from distlimit_async.backends.sql.schema import Row, Texts, id_part
 from distlimit_async.backends.sql.workspace import Table, Workspace
-from distlimit_async.calls import UNCHECKED, Call, Keys, Limit, StoredKey
+from distlimit_async.calls import PLAIN, UNCHECKED, Call, Limit, StoredKey
 from distlimit_async.errors import BackendMisconfigured
 
 LARGEST_BATCH = 128  # A larger one saves little, and keeps the locks from other processes.
+_MOST_RECENT = 2048  # calls whose rows' ids are kept, as keys often come again
 _PAGES_AHEAD = 4  # are loaded on each side of a missing one, for each that its log has used
 
 RowKey = tuple[Table, Hashable]  # how the rules find a row
@@ -53,12 +54,12 @@ class Program:
         self.records = workspace.records(limits[0].namespace)
         own = self.records, (LIMITER, OF_THE_LIMITER)
         self.own_row: RowKeys = {_row_id(*own): own}
-        self._last: tuple[Keys, RowKeys] = (), {}  # as calls often come on one key
+        self._recent = workspace.recent_rows
 
     def rows_of(self, call: Call) -> RowKeys:
         terms = call.terms
-        if terms.tenant is None and (last := self._last)[0] == call.keys:
-            return last[1]
+        if terms.tenant is None and (recent := self._recent.get((self, call.keys))):
+            return recent
         rows: RowKeys = {}
         for tables, key in zip(self.tables, call.keys, strict=True):
             stem = self.records.head + id_part(key)
@@ -69,7 +70,9 @@ class Program:
                 share = key, terms.priority, terms.tenant
                 rows[_row_id(tables.shares, share)] = tables.shares, share
         if terms.tenant is None:
-            self._last = call.keys, rows
+            if len(self._recent) >= _MOST_RECENT:
+                self._recent.clear()
+            self._recent[self, call.keys] = rows
         return rows
 
 
@@ -82,8 +85,9 @@ class SQLRequest(Request):
         return bool(self.changes) and isinstance(self.changes[0], Reset | Unblock | Put)
 
     def run(self, now: int) -> object:
-        if (basis := self.call.basis) is not UNCHECKED:
-            check_basis(basis, indexed_keys(self.call, self.changes), self.program.records, now)
+        basis, records = self.call.basis, self.program.records
+        if basis is not UNCHECKED and (basis is not PLAIN or records.states):
+            check_basis(basis, indexed_keys(self.call, self.changes), records, now)
         if self.changes:
             if isinstance(span := self.changes[0], Span):
                 return [span.page(now)]

@@ -168,6 +168,7 @@ class Workspace:
         self.generations = Generations()
         self.woken: list[int] = []
         self.in_use: set[Table] = set()
+        self.recent_rows: dict[Hashable, dict[str, tuple[Table, Hashable]]] = {}  # see batch.py
         self._tables: WeakValueDictionary[tuple[str, str], Table] = WeakValueDictionary()
         self._start_afresh()
         restart_after_fork(self)
