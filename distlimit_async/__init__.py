@@ -8,6 +8,7 @@ from distlimit_async._api.blocking import Limiter
 from distlimit_async._api.limiter import AsyncLimiter
 from distlimit_async._core.usage import Usage
 from distlimit_async._engine.blocking import BlockingPermit
+from distlimit_async._engine.choices import AnyOf
 from distlimit_async._engine.gate import LocalFallback
 from distlimit_async._engine.permit import Permit
 from distlimit_async._engine.survey import Override
@@ -27,6 +28,7 @@ from distlimit_async.strategies import (
     Concurrency,
     FixedWindow,
     LeakyBucket,
+    LearnedRate,
     SlidingWindowCounter,
     SlidingWindowLog,
     Strategy,
@@ -48,6 +50,7 @@ else:
 
 __all__ = [
     "AdaptiveCost",
+    "AnyOf",
     "AsyncLimiter",
     "BackendMisconfigured",
     "BackendUnavailable",
@@ -59,6 +62,7 @@ __all__ = [
     "Decision",
     "FixedWindow",
     "LeakyBucket",
+    "LearnedRate",
     "LimitStatus",
     "Limiter",
     "LimiterError",

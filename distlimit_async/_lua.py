@@ -19,7 +19,7 @@ _DECLARATION = re.compile(r"^local ([A-Z_]+(?:, [A-Z_]+)*) = (\d+(?:, \d+)*)$", 
 _NAME_OR_STRING = re.compile(r"'[^']*'|\b[A-Z][A-Z_]+\b")
 
 
-def read_lua(*paths: Path, constants: Mapping[str, int] | None = None) -> list[str]:
+def read_lua(*paths: Path, constants: Mapping[str, float] | None = None) -> list[str]:
     """Each file's text, with numbers in place of `constants` and of those that any declares."""
     texts = [_COMMENT.sub("", path.read_text("utf-8")) for path in paths]
     numbers: dict[str, object] = {**UNITS, **_STATE_FIELDS, **(constants or {})}

@@ -8,7 +8,7 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from distlimit_async.strategies import State, Strategy
 from distlimit_async.units import ENDLESS, FOREVER
@@ -138,11 +138,25 @@ class Call:
     began: float = 0.0  # by `time.perf_counter`
     is_oversized: bool = False  # for its tier, though an override or a scale may yet let it in
     basis: Basis = field(default=UNCHECKED, compare=False)
+    choices: Sequence["Choice"] = field(default=(), compare=False)  # If any, its own is the first.
 
     def with_terms(self, terms: Terms) -> "Call":
         return Call(
             self.keys, self.costs, terms, self.key, self.tenant, self.began, self.is_oversized
         )
+
+
+@dataclass(slots=True, eq=False)
+class Choice:
+    """One of the calls of an `AnyOf`.
+
+    A store may try the next in the same step, for as long as each is denied. It gives each that it
+    has tried its `answer`. The step's answer is that of the admitted one, or else of the first.
+    """
+
+    call: Call
+    counts: Any = None  # the backend's, under the amounts in force
+    answer: "Answer | None" = None
 
 
 @dataclass(slots=True)
@@ -153,6 +167,7 @@ class Status:
     wait: int
     remaining: int
     reset: int  # the time until the key is like a fresh one
+    rate: int | None = None  # if it is learned, and there is no receipt to tell it
 
 
 class Turn(NamedTuple):
@@ -194,6 +209,11 @@ class Answer:
     def receipt(self, index: int) -> Receipt | None:
         """That of the charge to this limit; None if there was no charge."""
         raise NotImplementedError
+
+    def rate(self, index: int, status: Status) -> int | None:
+        """That of the limit with this index and status, if it is learned."""
+        receipt = self.receipt(index) if status.limit.strategy.is_learned else None
+        return status.rate if receipt is None else status.limit.strategy.rate(receipt)
 
     def scarcest(self) -> tuple[Limit, int]:
         """The first limit of which the least remains, and how much that is."""

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any
 
-from distlimit_async.calls import Answer, Limit, Status, Verdict
-from distlimit_async.strategies import Strategy
+from distlimit_async.calls import Answer, Key, Limit, Status, Verdict
+from distlimit_async.strategies import LearnedRate, Strategy
 from distlimit_async.strategies.special_amounts import Unlimited
 from distlimit_async.units import FOREVER, SECOND
 
@@ -28,6 +28,7 @@ class LimitStatus:
         retry_after: Seconds until the call fits this limit; 0 if it does.
         reset_after: Seconds until the key is like a fresh one under this limit.
         strategy: The limit itself.
+        rate: What a `LearnedRate` has learned, in calls a second; None for any other limit.
     """
 
     remaining: int
@@ -35,6 +36,7 @@ class LimitStatus:
     retry_after: float
     reset_after: float
     strategy: Strategy
+    rate: float | None = None
 
 
 class Decision:
@@ -43,15 +45,17 @@ class Decision:
     Limiters make these. Their figures are as of the moment of the call.
     """
 
-    __slots__ = ("_answer",)
+    __slots__ = ("_answer", "_key")
 
     _answer: Answer
+    _key: Key
 
-    def __init__(self, limits: Sequence[Limit], pickled: Sequence[Any]) -> None:
-        """Load a pickle: the flags, then each limit's wait, remaining, reset and a `None`."""
+    def __init__(self, limits: Sequence[Limit], pickled: Sequence[Any], key: Key = "") -> None:
+        """Load a pickle: the flags, then each limit's wait, remaining, reset and rate."""
         flags, *figures = pickled
+        self._key = key
         self._answer = Verdict(
-            statuses=list(map(Status, limits, figures[0::4], figures[1::4], figures[2::4])),
+            statuses=list(map(Status, limits, *(figures[n::4] for n in range(4)))),
             allowed=not flags & _DENIED,
             blocked=bool(flags & _BLOCKED),
             degraded=bool(flags & _DEGRADED),
@@ -59,9 +63,10 @@ class Decision:
         )
 
     def __reduce__(self) -> tuple[object, ...]:
-        statuses = self._answer.statuses
-        figures = (n for each in statuses for n in (each.wait, each.remaining, each.reset, None))
-        return Decision, (tuple(each.limit for each in statuses), (self._flags(), *figures))
+        answer, figures = self._answer, [self._flags()]
+        for index, each in enumerate(statuses := answer.statuses):
+            figures += each.wait, each.remaining, each.reset, answer.rate(index, each) or 0
+        return Decision, (tuple(each.limit for each in statuses), tuple(figures), self.key)
 
     def __bool__(self) -> bool:
         return self._answer.allowed
@@ -70,6 +75,11 @@ class Decision:
     def allowed(self) -> bool:
         """Whether the call goes ahead."""
         return self._answer.allowed
+
+    @property
+    def key(self) -> Key:
+        """The call's key. Of an `AnyOf`, the one that was charged, or else that fits soonest."""
+        return self._key
 
     @property
     def remaining(self) -> int:
@@ -106,10 +116,12 @@ class Decision:
     def limits(self) -> Mapping[str, LimitStatus]:
         """Each limit's own figures, by name."""
         by_name = {}
-        for status in self._answer.statuses:
-            strategy = status.limit.strategy
+        for index, status in enumerate(self._answer.statuses):
+            strategy, rate = status.limit.strategy, None
+            if isinstance(strategy, LearnedRate) and (learned := self._answer.rate(index, status)):
+                rate = strategy.per_second(learned)
             wait, reset = _seconds(status.wait), status.reset / SECOND
-            figures = LimitStatus(status.remaining, strategy.capacity, wait, reset, strategy)
+            figures = LimitStatus(status.remaining, strategy.capacity, wait, reset, strategy, rate)
             by_name[status.limit.name] = figures
         return MappingProxyType(by_name)
 
@@ -132,7 +144,9 @@ class Decision:
         """The fields as plain values for strict JSON, in which whatever is infinite is None."""
         scarcest, _ = self._answer.scarcest()
         limits = {
-            name: _plain_figures(status, status.strategy) | {"strategy": repr(status.strategy)}
+            name: _plain_figures(status, status.strategy)
+            | {"strategy": repr(status.strategy)}
+            | ({} if status.rate is None else {"rate": status.rate})
             for name, status in self.limits.items()
         }
         return {
@@ -164,9 +178,9 @@ class Decision:
         )
 
 
-def decision_from(answer: Answer) -> Decision:
+def decision_from(answer: Answer, key: Key) -> Decision:
     decision = _new(Decision)  # Its constructor is for pickles.
-    decision._answer = answer
+    decision._answer, decision._key = answer, key
     return decision
 
 

@@ -1,90 +1,117 @@
-"""A polite crawler: each host is paced at the rate that its robots.txt asks for, and a 429
-pauses that host alone. On Redis, every process that uses the same name shares the pace.
+"""A polite crawler in four processes, which learn together how fast each site may be fetched.
 
-The hosts are stand-ins, so nothing is fetched from the network.
+Three sites run on this machine. Two refuse what is over a limit that they do not publish, and one
+asks in its robots.txt for a pace, which becomes the ceiling of the same learned rate.
 
-python examples/crawler.py [REDIS_URL]
+python examples/crawler.py [REDIS_URL]      It needs the package httpx.
 """
 
 import asyncio
+import multiprocessing
 import sys
+import tempfile
+import threading
 import time
 import uuid
-from collections import defaultdict
-from urllib.parse import urljoin, urlsplit
+from concurrent.futures import ProcessPoolExecutor
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.robotparser import RobotFileParser
 
-from distlimit_async import AsyncLimiter, LeakyBucket, MemoryBackend, RedisBackend
+import httpx
 
-USUAL_RATE = 10  # requests a second, and the most that any host gets
-ROBOTS = {
-    "news.example": ["User-agent: *", "Disallow: /private"],
-    "blog.example": ["User-agent: *", "Request-rate: 4/1"],
-    "shop.example": [],
-}
-LINKS = {
-    "https://news.example/": ["/1", "/2", "/3", "/4", "/private", "https://blog.example/"],
-    "https://blog.example/": ["/1", "/2", "/3", "/4", "https://shop.example/"],
-    "https://shop.example/": ["https://news.example/"],
-}
-arrivals = defaultdict(list)  # by host, in seconds from the start
-start = time.monotonic()
+from distlimit_async import AsyncLimiter, LearnedRate, Limiter, backend_from_url
+from distlimit_async.integrations.httpx import limit
+
+PROCESSES, GUESS = 4, 10  # requests a second, until a site shows otherwise
 
 
-async def fetch(url):
-    """Stands in for the web. Returns the Retry-After of a 429, or None, and the page's links."""
-    host = urlsplit(url).hostname
-    arrivals[host].append(time.monotonic() - start)
-    busy = host == "shop.example" and len(arrivals[host]) == 1
-    print(f"{arrivals[host][-1]:.2f} s  {429 if busy else 200}  {url}")
-    return (1, []) if busy else (None, LINKS.get(url, []))
+class Site(ThreadingHTTPServer):
+    request_queue_size = 64
+
+    def __init__(self, name, pages, hidden_limit, robots=""):
+        super().__init__(("127.0.0.1", 0), Page)
+        self.name, self.pages, self.hidden_limit, self.robots = name, pages, hidden_limit, robots
+        self.host, self.served, self.refused = f"127.0.0.1:{self.server_port}", [], 0
+        self._lock = threading.Lock()
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def admits(self):
+        with self._lock:
+            now = time.monotonic()
+            fits = sum(at > now - 1 for at in self.served) < self.hidden_limit
+            self.served += [now] * fits
+            self.refused += not fits
+            return fits
 
 
-def robots_of(host):
-    """A real crawler would fetch this once for each host."""
-    robots = RobotFileParser()
-    robots.parse(ROBOTS[host])
-    return robots
+class Page(BaseHTTPRequestHandler):
+    def do_GET(self):
+        is_robots = self.path == "/robots.txt"
+        self.send_response_only(200 if is_robots or self.server.admits() else 429)
+        self.end_headers()
+        self.wfile.write(self.server.robots.encode() if is_robots else b"A page.")
 
 
-async def crawl(limiter, first_url):
-    seen = {first_url}
+async def crawl(url, name, pages_by_host):
+    polite = AsyncLimiter(LearnedRate(GUESS, 1), backend_from_url(url, timeout=10), name=name)
+    ceilings = {}
 
-    async def visit(url):
-        host = urlsplit(url).hostname
-        robots = robots_of(host)
-        if not robots.can_fetch("*", url):
-            return
-        pace, asked = limiter, robots.request_rate("*")
-        if asked and asked.requests < USUAL_RATE * asked.seconds:
-            pace = limiter.with_limits(LeakyBucket(asked.requests, asked.seconds))
-        while True:
-            async with pace.throttle(host):  # Waiting for one host holds up no other.
-                retry_after, links = await fetch(url)
-            if retry_after is None:
-                break
-            await limiter.block(host, retry_after)
-        for link in sorted({urljoin(url, link) for link in links} - seen):
-            seen.add(link)
-            tasks.create_task(visit(link))
+    def host_of(request):
+        return request.url.netloc.decode()
 
-    async with asyncio.TaskGroup() as tasks:
-        tasks.create_task(visit(first_url))
+    def limiter_for(request):
+        return None if request.url.path == "/robots.txt" else ceilings.get(host_of(request), polite)
+
+    client = limit(httpx.AsyncClient(trust_env=False), limiter_for, key=host_of, retries=20)
+
+    async def fetch_all(host, pages):
+        robots = RobotFileParser()
+        robots.parse((await client.get(f"http://{host}/robots.txt")).text.splitlines())
+        if asked := robots.request_rate("*"):
+            most = asked.requests / asked.seconds
+            ceilings[host] = polite.with_limits(LearnedRate(min(GUESS, most), 1, maximum=most))
+        for page in pages:
+            (await client.get(f"http://{host}/{page}")).raise_for_status()
+
+    async with polite.backend, client:
+        await asyncio.gather(*(fetch_all(*each) for each in pages_by_host.items()))
 
 
-async def main(url=None):
-    name = f"crawler-{uuid.uuid4().hex[:8]}"  # Each run starts with fresh counts.
-    async with RedisBackend(url) if url else MemoryBackend() as backend:
-        limiter = AsyncLimiter(LeakyBucket(USUAL_RATE, 1), backend, name=name)
-        await crawl(limiter, "https://news.example/")
+def worker(*arguments):
+    asyncio.run(crawl(*arguments))
 
+
+def show(url):
+    name = f"crawler-{uuid.uuid4().hex[:8]}"  # Each run starts with nothing learned.
+    sites = small, large, asking = (
+        Site("small", pages=24, hidden_limit=4),
+        Site("large", pages=120, hidden_limit=20),
+        Site("asking", pages=24, hidden_limit=99, robots="User-agent: *\nRequest-rate: 4/1"),
+    )
+    began = time.monotonic()
+    with ProcessPoolExecutor(PROCESSES, multiprocessing.get_context("spawn")) as pool:
+        shares = ({s.host: range(n, s.pages, PROCESSES) for s in sites} for n in range(PROCESSES))
+        for job in [pool.submit(worker, url, name, share) for share in shares]:
+            job.result()
+
+    with backend_from_url(url, timeout=10) as backend:
+        polite = Limiter(LearnedRate(GUESS, 1), backend, name=name)
+        learned = {site: polite.usage(site.host)["1s"].rate for site in sites}
+    for site in sites:
+        print(
+            f"{site.name:6}  hides a limit of {site.hidden_limit:2}/s.  Learned: "
+            f"{learned[site]:4.1f}/s.  {len(site.served):3} pages, {site.refused} refusals."
+        )
+        assert len(site.served) == site.pages
     # A busy machine may make a request late, but nothing may make it early.
-    for host, gap in [("news.example", 0.1), ("blog.example", 0.25)]:
-        assert len(arrivals[host]) == 5
-        assert all(at >= n * gap for n, at in enumerate(arrivals[host]))
-    refused, retried = arrivals["shop.example"]
-    assert retried - refused >= 0.99
+    assert learned[asking] == 4 and asking.served[-1] - began >= (asking.pages - 1) / 4
+    assert learned[small] < learned[large]
+
+
+def main(url=None):
+    with tempfile.TemporaryDirectory() as folder:
+        show(url or f"sqlite:///{folder}/limits.db")
 
 
 if __name__ == "__main__":
-    asyncio.run(main(*sys.argv[1:]))
+    main(*sys.argv[1:])

@@ -11,6 +11,7 @@ from distlimit_async._api.throttle import BlockingThrottle, P, R
 from distlimit_async._core.stepping import blocking, run_blocking
 from distlimit_async._core.usage import Usage
 from distlimit_async._engine.blocking import BlockingEngine, BlockingPermit
+from distlimit_async._engine.choices import AnyOf
 from distlimit_async._engine.nesting import Form, asking_for
 from distlimit_async._engine.survey import Scan, key_as_text
 from distlimit_async.calls import Cost, Key
@@ -41,11 +42,11 @@ class Limiter(BaseLimiter, BlockingContext):
 
     _engine_type = BlockingEngine
 
-    def try_acquire(self, key: Key = "", *, cost: Cost = 1, priority: int = 0) -> Decision:
+    def try_acquire(self, key: Key | AnyOf = "", *, cost: Cost = 1, priority: int = 0) -> Decision:
         """Charge the call if it fits now. This blocks for the backend, but never for quota.
 
         Args:
-            key: Whose quota to use, such as a user id; or a key for each named limit.
+            key: Whose quota to use, such as a user id; a key for each named limit; or an `AnyOf`.
             cost: How much to charge; or a cost for each named limit, which is otherwise 1.
             priority: From -100 to 100. The call passes waiters of a lower priority only.
 
@@ -61,7 +62,7 @@ class Limiter(BaseLimiter, BlockingContext):
 
     def acquire(
         self,
-        key: Key = "",
+        key: Key | AnyOf = "",
         *,
         cost: Cost = 1,
         max_wait: Duration | None = None,
@@ -75,7 +76,7 @@ class Limiter(BaseLimiter, BlockingContext):
         That goes for Ctrl-C, for an exception from any signal handler, and for gevent's timeouts.
 
         Args:
-            key: Whose quota to use, such as a user id; or a key for each named limit.
+            key: Whose quota to use, such as a user id; a key for each named limit; or an `AnyOf`.
             cost: How much to charge; or a cost for each named limit, which is otherwise 1.
             max_wait: The most seconds to wait. None uses the limiter's; 0 never waits.
             priority, tenant, weight: Who goes first: see `AsyncLimiter.acquire`.
@@ -124,7 +125,7 @@ class Limiter(BaseLimiter, BlockingContext):
 
     def throttle(
         self,
-        key: Key | Callable[..., Key] = "",
+        key: Key | AnyOf | Callable[..., Key | AnyOf] = "",
         *,
         cost: Cost | Callable[..., Cost] | AdaptiveCost = 1,
         max_wait: Duration | None = None,

@@ -13,7 +13,8 @@ from distlimit_async._core.changes import Charge, Read, Refund, Reset
 from distlimit_async._core.policy import Amounts
 from distlimit_async._core.ticket import read as read_ticket
 from distlimit_async._core.usage import Usage, usage_from
-from distlimit_async._engine import steering, survey, tickets
+from distlimit_async._engine import choices, steering, survey, tickets
+from distlimit_async._engine.choices import AnyOf
 from distlimit_async._engine.in_force import tier_behind
 from distlimit_async._engine.nesting import Form
 from distlimit_async._engine.permit import Permit
@@ -53,11 +54,13 @@ class AsyncLimiter(BaseLimiter, AsyncContext):
             ...
     """
 
-    async def try_acquire(self, key: Key = "", *, cost: Cost = 1, priority: int = 0) -> Decision:
+    async def try_acquire(
+        self, key: Key | AnyOf = "", *, cost: Cost = 1, priority: int = 0
+    ) -> Decision:
         """Charge the call if it fits now. This never waits for quota.
 
         Args:
-            key: Whose quota to use, such as a user id; or a key for each named limit.
+            key: Whose quota to use, such as a user id; a key for each named limit; or an `AnyOf`.
             cost: How much to charge; or a cost for each named limit, which is otherwise 1.
             priority: From -100 to 100. The call passes waiters of a lower priority only.
 
@@ -74,6 +77,8 @@ class AsyncLimiter(BaseLimiter, AsyncContext):
                 return f"Try again in {decision.retry_after} s"
         """
         engine, tier = self._engine, self._tier
+        if isinstance(key, AnyOf):
+            return await choices.decide(engine, self, key, cost, priority, write=True)
         call = tier.policy.call(key, cost, without_waiting(priority))
         if tier.policy.slot_limits:  # A decision cannot be released.
             tier.policy.refuse_slots("try_acquire", (i for i, n in enumerate(call.costs) if n))
@@ -86,7 +91,7 @@ class AsyncLimiter(BaseLimiter, AsyncContext):
 
     async def acquire(
         self,
-        key: Key = "",
+        key: Key | AnyOf = "",
         *,
         cost: Cost = 1,
         max_wait: Duration | None = None,
@@ -101,7 +106,7 @@ class AsyncLimiter(BaseLimiter, AsyncContext):
         that is already pending may take effect only at the caller's next `await`.
 
         Args:
-            key: Whose quota to use, such as a user id; or a key for each named limit.
+            key: Whose quota to use, such as a user id; a key for each named limit; or an `AnyOf`.
             cost: How much to charge; or a cost for each named limit, which is otherwise 1.
             max_wait: The most seconds to wait. None uses the limiter's; 0 never waits.
             priority: From -100 to 100. A higher one goes first, in every process.
@@ -123,15 +128,19 @@ class AsyncLimiter(BaseLimiter, AsyncContext):
             await permit.settle({"tokens": 1_250})
         """
         engine, tier = self._engine, self._tier
+        if isinstance(key, AnyOf):
+            return await choices.acquire(
+                engine, self, key, cost, (max_wait, priority, tenant, weight)
+            )
         terms = engine.terms.read(tier.policy, key, max_wait, priority, tenant, weight)
         acquire = engine.acquire_slots if tier.policy.slot_limits else engine.acquire
         return await acquire(self, tier, tier.policy.call(key, cost, terms, tenant), cost)
 
-    async def peek(self, key: Key = "", *, cost: Cost = 1, priority: int = 0) -> Decision:
+    async def peek(self, key: Key | AnyOf = "", *, cost: Cost = 1, priority: int = 0) -> Decision:
         """Say what `try_acquire` would. Nothing is charged, so `remaining` is what is there.
 
         Args:
-            key: Whose quota to use, such as a user id; or a key for each named limit.
+            key: Whose quota to use, such as a user id; a key for each named limit; or an `AnyOf`.
             cost: The cost to ask about; or a cost for each named limit, which is otherwise 1.
             priority: From -100 to 100. Waiters of a lower priority are not in the call's way.
 
@@ -140,13 +149,15 @@ class AsyncLimiter(BaseLimiter, AsyncContext):
             BackendUnavailable: There is an outage, and `on_outage` is "raise".
         """
         engine, tier = self._engine, self._tier
+        if isinstance(key, AnyOf):
+            return await choices.decide(engine, self, key, cost, priority, write=False)
         call = tier.policy.call(key, cost, without_waiting(priority))
         answer = await engine.ask(tier, call, write=False)
         return engine.decide(tier, call, answer, is_peek=True)
 
     def throttle(
         self,
-        key: Key | Callable[..., Key] = "",
+        key: Key | AnyOf | Callable[..., Key | AnyOf] = "",
         *,
         cost: Cost | Callable[..., Cost] | AdaptiveCost = 1,
         max_wait: Duration | None = None,
@@ -162,7 +173,7 @@ class AsyncLimiter(BaseLimiter, AsyncContext):
         slots until it ends or is closed.
 
         Args:
-            key: Whose quota to use, such as a user id; or a key for each named limit.
+            key: Whose quota to use, such as a user id; a key for each named limit; or an `AnyOf`.
             cost: How much to charge, a cost for each named limit, or an `AdaptiveCost`.
             max_wait: The most seconds to wait. None uses the limiter's; 0 never waits.
             priority: From -100 to 100. A higher one goes first, in every process.

@@ -10,6 +10,7 @@ from distlimit_async._api.adaptive import AdaptiveCost, HasLimits
 from distlimit_async._api.context import AsyncContext, BlockingContext
 from distlimit_async._api.generators import held, held_async
 from distlimit_async._engine.blocking import BlockingPermit
+from distlimit_async._engine.choices import AnyOf
 from distlimit_async._engine.nesting import Form, asking_for
 from distlimit_async._engine.permit import Permit, holds_slots
 from distlimit_async._engine.terms import check_terms
@@ -29,7 +30,7 @@ class Acquirer(HasLimits, Protocol[Acquired]):
 
     def acquire(
         self,
-        key: Key,
+        key: Key | AnyOf,
         *,
         cost: Cost,
         max_wait: Duration | None,
@@ -50,7 +51,7 @@ class _Throttle(Generic[Acquired]):
     def __init__(
         self,
         limiter: Acquirer[Acquired],
-        key: Key | Callable[..., Key],
+        key: Key | AnyOf | Callable[..., Key | AnyOf],
         cost: Cost | Callable[..., Cost] | AdaptiveCost,
         max_wait: Duration | None,
         priority: int | Callable[..., int],

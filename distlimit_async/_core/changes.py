@@ -29,6 +29,7 @@ class Reading(NamedTuple):
     used: int
     lapse: int
     blocked_until: int  # or 0
+    rate: int | None  # if it is learned
 
 
 @dataclass(slots=True)
@@ -93,6 +94,15 @@ class Lower(Change[Charged]):
     used: int
     receipt: Receipt | None  # which dates the report; with none, it is as of now
     tolerance: int  # a shortfall of up to this much is left alone
+
+
+@dataclass(slots=True)
+class Refuse(Change[None]):
+    """Tell a `LearnedRate` that the other side has refused the call with this receipt."""
+
+    cost: int
+    receipt: Receipt
+    retry_after: int  # or 0
 
 
 @dataclass(slots=True)

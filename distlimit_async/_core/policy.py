@@ -105,6 +105,7 @@ class Policy:
         self._capacities = [each.capacity or MAX_AMOUNT for each in self.strategies.values()]
         self.suspended = tuple(i for i, each in enumerate(self.limits) if not each.strategy.limit)
         self.slot_limits = [i for i, each in enumerate(self.limits) if each.strategy.is_leased]
+        self.learns = any(each.is_learned for each in self.strategies.values())
         self._rates = self._width - len(self.slot_limits)  # how many limits are not slots
         self._hash = hash(self.limits)
         # Up to this, a plain number is a valid cost for every limit.

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import partial
 
 from distlimit_async._core.policy import Limits, Policy, StrategyFactory, strategies_in
-from distlimit_async.strategies import Strategy
+from distlimit_async.strategies import LearnedRate, Strategy
 from distlimit_async.strategies.special_amounts import SpecialAmount, with_amount
 from distlimit_async.units import SECOND, spell
 
@@ -65,6 +65,9 @@ def _like(old: Strategy | None, factory: StrategyFactory, limit: int, period: fl
     """A rate string keeps the algorithm and the options of the limit that it replaces."""
     if isinstance(old, SpecialAmount):
         old = old.counter
+    if isinstance(old, LearnedRate):  # The rate is its maximum.
+        most = old.resized(limit)
+        return LearnedRate(most.initial, period, minimum=most.minimum, maximum=most.maximum)
     if old is None or (old.period is not None and factory(old.limit, old.period) == old):
         return factory(limit, period)
     if old.default_name == spell(round(period * SECOND)):

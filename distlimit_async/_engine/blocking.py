@@ -17,6 +17,7 @@ from distlimit_async._engine.waiting.wakeup import ThreadWakeup
 from distlimit_async.backends.base import Backend
 from distlimit_async.backends.counts import Counts
 from distlimit_async.calls import Answer, Call, Cost, Limit
+from distlimit_async.units import Duration
 
 
 class BlockingPermit(Permit):
@@ -56,6 +57,18 @@ class BlockingPermit(Permit):
         """Free the call's slots, as `Permit.release` does."""
         if self._slots is not None:
             run_blocking(self._slots.release())
+
+    def refused(self, retry_after: Duration | None = None) -> None:  # type: ignore[override]
+        """Say that the other side refused this call, as `Permit.refused` does.
+
+        Args:
+            retry_after: The seconds for which it asked callers to stay away.
+
+        Raises:
+            TypeError, ValueError: `retry_after` is not a duration.
+        """
+        with self._lock:
+            run_blocking(super().refused(retry_after))
 
     def _take_back(self) -> None:
         """An interrupt has kept it from its caller."""

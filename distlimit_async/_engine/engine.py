@@ -17,7 +17,7 @@ from distlimit_async._engine.terms import TermsReader
 from distlimit_async._engine.tier import HasTier, Tier
 from distlimit_async._engine.tiers import Tiers
 from distlimit_async._engine.waiting.scheduler import Scheduler
-from distlimit_async._engine.waiting.wait import deny_behind_waiters, wait
+from distlimit_async._engine.waiting.wait import deny_behind_waiters, wait, with_events
 from distlimit_async._engine.waiting.waiter import Forked, Waiter, arrivals
 from distlimit_async._engine.waiting.wakeup import TaskWakeup, Wakeup
 from distlimit_async.backends.base import Backend
@@ -25,8 +25,7 @@ from distlimit_async.backends.counts import Counts
 from distlimit_async.calls import Answer, Call, Cost, Limit
 from distlimit_async.decision import Decision, decision_from
 from distlimit_async.errors import RateLimitExceeded
-from distlimit_async.events import OutageEnded, OutageStarted, Queued, Waited
-from distlimit_async.units import SECOND
+from distlimit_async.events import OutageEnded, OutageStarted
 
 _live: "WeakSet[Engine]" = WeakSet()
 _shadows: "WeakSet[Engine]" = WeakSet()
@@ -80,7 +79,7 @@ class Engine:
         """The end of a call that does not wait."""
         if not answer.allowed:
             answer = self._reviewed(answer, can_deny=True)
-        decision = decision_from(answer)
+        decision = decision_from(answer, call.key)
         if tier.reporter.observers and not is_peek:
             reporter = tier_behind(call, tier).reporter
             reporter.decided(call, answer, decision, perf_counter() - call.began)
@@ -119,7 +118,7 @@ class Engine:
             await self.wakeup_type.let_others_run()
         asked_at = self._clock.steady() if tier.policy.slot_limits else 0
 
-        answer = seconds = waiter = slots = None
+        answer = seconds = waiter = None
         waited = 0
         try:
             if not (scheduler.waiters and scheduler.must_queue(tier.policy, call)):
@@ -128,23 +127,48 @@ class Engine:
             if answer is None or scheduler.must_wait(tier, call, answer, arrival):
                 now = self._clock.steady()
                 waiter = Waiter(arrival, limiter, tier, call, cost, self.wakeup_type(), now, answer)
-                waiting = _wait_with_events if tier.reporter.observers else wait
-                answer = await waiting(scheduler, waiter, answer)
+                waiting = wait(scheduler, waiter, answer)
+                answer = await (
+                    with_events(tier, call, waiting) if tier.reporter.observers else waiting
+                )
                 tier, call, asked_at = waiter.tier, waiter.sent, waiter.asked_at or asked_at
                 waiter, waited = None, self._clock.steady() - now
 
-            if type(call.basis) is Period:
-                tier = call.basis.tier
-            if not answer.allowed:
-                answer = self._reviewed(answer, can_deny=self.options.shadow)
-            if not answer.allowed:
-                denial = decision_from(answer)
-                tier.reporter.decided(call, answer, denial, seconds)
-                raise RateLimitExceeded(denial)
+            return self.admit(tier, call, answer, nest, asked_at, waited, seconds)
+        except Forked:
+            terms = call.terms._replace(owner=scheduler.owner)
+            return await self.acquire(limiter, tier, call.with_terms(terms), cost, nest)
+        except BaseException:  # Whatever the call has got is taken back: its charge, or its claim.
+            if waiter is not None:
+                waiter.take_back()
+            elif answer is not None:
+                tier_behind(call, tier).gate.undo(call, answer)
+            raise
+
+    def admit(
+        self,
+        tier: Tier,
+        call: Call,
+        answer: Answer,
+        nest: Nest | None,
+        asked_at: int,
+        waited: int,
+        seconds: float | None,
+    ) -> Permit:
+        """The end of an `acquire`. If this raises, the caller undoes the answer."""
+        if type(call.basis) is Period:
+            tier = call.basis.tier
+        if not answer.allowed:
+            answer = self._reviewed(answer, can_deny=self.options.shadow)
+        if not answer.allowed:
+            denial = decision_from(answer, call.key)
+            tier.reporter.decided(call, answer, denial, seconds)
+            raise RateLimitExceeded(denial)
+        slots = None
+        try:
             if tier.policy.slot_limits or nest:  # `update` may have changed them meanwhile.
-                slots = Slots(
-                    tier, call, answer, asked_at, nest.holding if nest else Holding(Form.PERMIT)
-                )
+                holding = nest.holding if nest else Holding(Form.PERMIT)
+                slots = Slots(tier, call, answer, asked_at, holding)
                 slots.hold()
             permit = self.permit_type(tier, call, answer, waited, slots)
             if nest and slots:
@@ -152,16 +176,9 @@ class Engine:
             if tier.reporter.observers:
                 tier.reporter.decided(call, answer, permit, seconds)
             return permit
-        except Forked:
-            terms = call.terms._replace(owner=scheduler.owner)
-            return await self.acquire(limiter, tier, call.with_terms(terms), cost, nest)
-        except BaseException:  # Whatever the call has got is taken back: its charge, or its claim.
+        except BaseException:
             if slots is not None:
                 slots.forget()
-            if waiter is not None:
-                waiter.take_back()
-            elif answer is not None:
-                tier_behind(call, tier).gate.undo(call, answer)
             raise
 
     def _reviewed(self, denial: Answer, can_deny: bool) -> Answer:
@@ -185,17 +202,3 @@ class Engine:
 
     def backend_closed(self) -> None:
         self.scheduler.dismiss()
-
-
-async def _wait_with_events(scheduler: Scheduler, waiter: Waiter, answer: Answer | None) -> Answer:
-    """`wait`, with the events before and after it."""
-    reporter, call, since = waiter.tier.reporter, waiter.call, scheduler.clock.steady()
-    key, priority, tenant, admitted = call.key, call.terms.priority, call.tenant, False
-    reporter.publish(Queued(reporter.name, key, priority, tenant))
-    try:
-        answer = await wait(scheduler, waiter, answer)
-        admitted = answer.allowed
-        return answer
-    finally:
-        seconds = (scheduler.clock.steady() - since) / SECOND
-        reporter.publish(Waited(reporter.name, key, seconds, admitted, priority, tenant))

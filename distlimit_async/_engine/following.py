@@ -6,6 +6,7 @@ from typing import NamedTuple
 from distlimit_async._core.changes import Lower
 from distlimit_async._engine.floors import Floors
 from distlimit_async._engine.permit import Permit
+from distlimit_async.strategies import LearnedRate
 from distlimit_async.strategies.special_amounts import SpecialAmount
 
 
@@ -29,8 +30,12 @@ def floors_for(permit: Permit, reports: Mapping[str, Report], headroom: float = 
         return Floors(tier, changes)
     for index, (_, name, strategy, _) in enumerate(tier.policy.limits):
         report = reports.get(name)
-        if report is None or isinstance(strategy, SpecialAmount) or strategy.is_leased:
-            continue  # A special amount has no capacity to go by, and slots are not a quota.
+        if (
+            report is None
+            or isinstance(strategy, SpecialAmount | LearnedRate)
+            or strategy.is_leased
+        ):
+            continue  # The first two have no capacity to go by, and slots are not a quota.
         used = strategy.capacity - report.remaining + round(strategy.capacity * headroom)
         if used > 0:
             key, receipt = call.keys[index], answer.receipt(index)

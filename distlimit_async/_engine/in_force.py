@@ -8,7 +8,7 @@ import asyncio
 from collections.abc import Awaitable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from distlimit_async._core.amounts import amounts_at
 from distlimit_async._core.cache import Cache
@@ -18,7 +18,7 @@ from distlimit_async._core.records import LIMITER, OF_THE_LIMITER, Factor, Outda
 from distlimit_async._engine.tier import Tier
 from distlimit_async._engine.tiers import Tiers
 from distlimit_async.backends.background import started
-from distlimit_async.calls import PLAIN, Answer, Basis, Call, Keys, Status, Terms, Turn, Verdict
+from distlimit_async.calls import PLAIN, Answer, Basis, Call, Choice, Keys, Terms, Turn, Verdict
 from distlimit_async.errors import BackendUnavailable
 from distlimit_async.units import ENDLESS, FOREVER, NEVER, SECOND
 
@@ -37,6 +37,11 @@ class Period(Basis):
     tier: Tier = field(kw_only=True)
     own_tier: Tier = field(kw_only=True)  # the caller's
     scales: Scales = field(kw_only=True)
+
+
+@dataclass(slots=True, eq=False)
+class Option(Choice):
+    tier: Tier = field(kw_only=True)  # the caller's
 
 
 def tier_behind(call: Call, own_tier: Tier) -> Tier:
@@ -82,6 +87,8 @@ class InForce:
         register, offers = tier.register, _MOST_OFFERS * signs
         while True:
             now = self._steady()
+            if call.choices:
+                call.choices = [*self._prepared(cast(Sequence[Option], call.choices))]
             is_offer = offers > 0 and now >= register.offer_at
             is_due = now - register.checked_at >= (_GOOD_FOR_A_WAITER if in_turn else _GOOD_FOR)
             try:
@@ -138,6 +145,22 @@ class InForce:
         asked_at = self._steady()
         ((now, text),) = await tier.gate.counts.adjust([Fetch(0, LIMITER, OF_THE_LIMITER)])
         tier.register.learn(Outdated(now, text, {}), asked_at)
+
+    async def review(self, call: Call, answer: Answer) -> Answer:
+        """The answer of a choice that was tried along with another, as `ask` would give it."""
+        period = cast(Period, call.basis)
+        if answer.allowed or period.until == ENDLESS:
+            return answer
+        return await self._as_amounts_change(period, call, answer)
+
+    def _prepared(self, options: Sequence[Option]) -> Iterator[Option]:
+        """Those that can be tried in one step, under the amounts that are known."""
+        for option in options:
+            period = option.call.basis = self.known(option.tier, option.call.keys)
+            if period.tier.policy.too_small_for(option.call.costs):
+                return
+            option.counts, option.answer = period.tier.gate.counts, None
+            yield option
 
     async def _ask_and_compare(
         self, period: Period, call: Call, write: bool, in_turn: bool, is_offer: bool
@@ -209,8 +232,7 @@ class InForce:
                 break
         verdict = denial.as_verdict()
         verdict.statuses = [
-            Status(each.limit, wait, each.remaining, each.reset)
-            for each, wait in zip(statuses, waits, strict=True)
+            replace(each, wait=wait) for each, wait in zip(statuses, waits, strict=True)
         ]
         if call.terms.waits:  # It sleeps even if the store thought its turn too far for a claim.
             turn = denial.turn or Turn([None] * len(waits), time_left, renew_in=SECOND)

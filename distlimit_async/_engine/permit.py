@@ -1,5 +1,8 @@
 """An admitted call."""
 
+import logging
+
+from distlimit_async._core.changes import Change, Refuse
 from distlimit_async._core.ticket import Ticket, write
 from distlimit_async._engine import tickets
 from distlimit_async._engine.floors import Floors
@@ -8,7 +11,12 @@ from distlimit_async._engine.slots import Slots
 from distlimit_async._engine.tier import Tier
 from distlimit_async.calls import Answer, Call, Cost
 from distlimit_async.decision import Decision
-from distlimit_async.units import SECOND
+from distlimit_async.errors import BackendUnavailable
+from distlimit_async.units import DAY, SECOND, Duration, microseconds
+
+_YEAR = 366 * DAY
+
+_log = logging.getLogger("distlimit_async")
 
 
 class Permit(Decision):
@@ -17,7 +25,16 @@ class Permit(Decision):
     Unlike a `Decision`, it equals only itself.
     """
 
-    __slots__ = ("__weakref__", "_call", "_floors", "_settlement", "_slots", "_tier", "_waited")
+    __slots__ = (
+        "__weakref__",
+        "_call",
+        "_floors",
+        "_is_refused",
+        "_settlement",
+        "_slots",
+        "_tier",
+        "_waited",
+    )
 
     __eq__ = object.__eq__
     __hash__ = object.__hash__
@@ -25,7 +42,7 @@ class Permit(Decision):
     def __init__(
         self, tier: Tier, call: Call, answer: Answer, waited: int, slots: Slots | None
     ) -> None:
-        self._tier, self._call, self._answer = tier, call, answer
+        self._tier, self._call, self._answer, self._key = tier, call, answer, call.key
         self._waited, self._slots = waited, slots
         self._floors: Floors | None = None  # from its provider's reply
         # Most calls never settle. Once the ticket has been read, the store keeps the account.
@@ -53,6 +70,36 @@ class Permit(Decision):
         """
         if self._slots is not None:
             await self._slots.release()
+
+    async def refused(self, retry_after: Duration | None = None) -> None:
+        """Say that the other side refused this call, so that a `LearnedRate` learns from that.
+
+        Many refusals of one overload count once, whoever reports them. It is safe in a cancelled
+        task's `finally`. An outage is logged, not raised.
+
+        Args:
+            retry_after: The seconds for which it asked callers to stay away, which the key then
+                does. Where there is no `LearnedRate`, that is a `block`.
+
+        Raises:
+            TypeError, ValueError: `retry_after` is not a duration.
+        """
+        pause = 0 if retry_after is None else min(microseconds("retry_after", retry_after), _YEAR)
+        tier, call, changes = self._tier, self._call, list[Change[None]]()
+        if not tier.policy.learns:
+            changes += tier.policy.blocks(call.key, pause) if pause else ()
+        elif not hasattr(self, "_is_refused"):
+            self._is_refused = True
+            for index, limit in enumerate(tier.policy.limits):
+                if limit.strategy.is_learned and (receipt := self._answer.receipt(index)):
+                    changes.append(
+                        Refuse(index, call.keys[index], call.costs[index], receipt, pause)
+                    )
+        try:
+            if changes and (counts := tier.gate.counts_behind(self._answer)):
+                await counts.adjust(changes)
+        except BackendUnavailable as outage:
+            _log.warning("could not report a refusal to %r: %s", tier.reporter.name, outage)
 
     @property
     def ticket(self) -> str:

@@ -60,7 +60,7 @@ class Scan:
 
     def __init__(self, tier: Tier, in_force: InForce) -> None:
         self._tier, self._in_force, counts = tier, in_force, tier.gate.counts
-        self._ours = set(map(counts.kind_of, counts.limits))
+        self._ours = {counts.kind_of(one) for one in counts.limits if not one.strategy.is_learned}
         self._cursor: object = None
         self._given = sqlite3.connect("", check_same_thread=False)  # a temporary file, once large
         self._given.execute("CREATE TABLE given (key BLOB PRIMARY KEY) WITHOUT ROWID")
@@ -79,7 +79,7 @@ class Scan:
         entries, self._cursor, self.progress = await tier.gate.counts.page(Scope(), self._cursor)
         self.is_over = self._cursor is None
         self.kinds.update(each.kind for each in entries if each.kind)
-        # What other limits have counted cannot be read, so it is taken to count still.
+        # Other limits' counts cannot be read, and a learned rate has no usage to show for it.
         foreign = {each.key for each in entries if each.kind and each.kind not in self._ours}
         keys = [*{each.key: None for each in entries if each.record in ("", OVERRIDE)}]
         found = []

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from fractions import Fraction
 
 from distlimit_async.calls import Limit
+from distlimit_async.strategies import LearnedRate
 from distlimit_async.strategies.special_amounts import SpecialAmount
 
 WarnAt = float | Mapping[str, float] | None
@@ -38,6 +39,6 @@ def levels_for(limits: Sequence[Limit], shares: Shares) -> dict[int, int]:
     levels = {}
     for index, limit in enumerate(limits):
         share = shares.get(limit.name) if isinstance(shares, dict) else shares
-        if share and not isinstance(limit.strategy, SpecialAmount):
+        if share and not isinstance(limit.strategy, SpecialAmount | LearnedRate):
             levels[index] = math.ceil(share * limit.strategy.capacity)
     return levels

@@ -75,7 +75,7 @@ def _identity(limits: object) -> Hashable:
     if isinstance(limits, str):
         return limits
     if isinstance(limits, Strategy):
-        return type(limits), limits.shape, limits.limit, limits.capacity, repr(limits.options)
+        return type(limits), limits._identity(), repr(limits.options)
     if isinstance(limits, list | tuple):
         return list, *map(_identity, limits)
     if isinstance(limits, Mapping):

@@ -3,6 +3,7 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Sequence
+from typing import cast
 
 from distlimit_async._core.changes import Change, Changes, Result, undoing
 from distlimit_async.backends.listing import Kind, Page, Scope
@@ -17,6 +18,7 @@ class Counts(ABC):
     """
 
     limits: Sequence[Limit]
+    plan: object = None  # what its requests have of it, so that one can try other choices too
     # If so, a request is sent as its verb is called, and the result needs an event loop. If not,
     # the verb runs when it is awaited, to its end, so blocking code can run it too.
     suspends = True
@@ -62,6 +64,9 @@ class Counts(ABC):
 
     def undo(self, call: Call, answer: Answer) -> None:
         """Take back what a `take` did."""
+        for choice in call.choices[1:]:
+            if choice.answer is answer:
+                return cast(Counts, choice.counts).undo(choice.call, answer)
         if changes := undoing(call, answer):
             self.post(changes)
 

@@ -1,12 +1,12 @@
 """A verb on its way to a store in a batch, and how its outcome reaches its caller."""
 
 from asyncio import Future
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from operator import attrgetter
 from typing import Any
 
 from distlimit_async._core.changes import Changes, undoing
-from distlimit_async.calls import UNCHECKED, Answer, Basis, Call, StoredKey
+from distlimit_async.calls import UNCHECKED, Answer, Basis, Call, Choice, StoredKey
 from distlimit_async.errors import BackendUnavailable, LimiterError
 
 _key_of, _index_and_key_of = attrgetter("key"), attrgetter("index", "key")
@@ -22,6 +22,7 @@ class Request:
     future: Future[Any]  # of an answer, or of the changes' results
     call: Call  # For an adjustment it has the key of each change, and no costs.
     changes: Changes = ()
+    choices: Sequence[Choice] = ()  # those of its call's that it is to try
     is_probe = False  # It passes an open circuit, and its success ends no outage.
 
     def is_wanted(self) -> bool:
@@ -34,6 +35,14 @@ class Request:
         elif isinstance(result, Answer):
             return undoing(self.call, result)
         return ()
+
+    def choose(self, answers: Sequence[Answer]) -> Choice:
+        """Note the answers of the first choices. Become the one whose answer is the request's."""
+        for choice, answer in zip(self.choices, answers, strict=False):
+            choice.answer = answer
+        chosen = self.choices[len(answers) - 1 if answers[-1].allowed else 0]
+        self.call = chosen.call  # So it is that which is undone, if the caller has gone.
+        return chosen
 
     def fail(self, error: Exception, may_have_run: bool = False) -> None:
         if not self.future.done():

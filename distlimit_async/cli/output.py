@@ -99,6 +99,8 @@ def figures(name: str, decision: Decision) -> list[Text | ProgressBar]:
     spent = status.capacity - status.remaining
     percent = spent * 100 // status.capacity if status.capacity else 100
     left = f"{status.remaining:,} of {status.capacity:,}{slots}"
+    if status.rate is not None:
+        left = f"learned: {status.rate:.3g}/s"
     return [
         Text(shown(name)),
         ProgressBar(1, share, width=12, complete_style=colour, finished_style=colour),

@@ -40,4 +40,4 @@ async def _peek(limiter: AsyncLimiter, tier: Tier, call: Call) -> Decision:
         raise answer.outage
     if answer.degraded:
         raise BackendUnavailable(f"{limiter.backend!r} is unavailable")
-    return decision_from(answer)
+    return decision_from(answer, call.key)

@@ -20,6 +20,7 @@ from distlimit_async.cli.values import limit_option, read_key
 
 Keys = AsyncIterator[tuple[StoredKey, Mapping[str, Usage]]]
 
+_FIELDS = [each.name for each in fields(Usage)]
 _HEADINGS = "Limit", "Used", "Capacity", "Remaining", "Resets at", "Blocked until"
 # What a spreadsheet would run, or turn into another text: a formula, 007, 1e5, 20 digits, 1/2.
 _NOT_KEPT = re.compile(r"\s*[-=+@'].*|[\t\r\n].*|\s*\.?\d[-\d.,:/e+%\s]*", re.DOTALL | re.I)
@@ -97,11 +98,13 @@ async def _write_json(keys: Keys) -> None:
 async def _write_csv(keys: Keys) -> None:
     found = await anext(keys, None)  # so that a refusal leaves no heading
     writer = csv.writer(sys.stdout, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
-    writer.writerow(["key", "limit", *(each.name for each in fields(Usage))])
+    writer.writerow(["key", "limit", *_FIELDS])
     while found:
         key, by_name = found
         for name, each in by_name.items():
-            writer.writerow([_as_text(key_as_text(key)), _as_text(name), *each.as_dict().values()])
+            writer.writerow(
+                [_as_text(key_as_text(key)), _as_text(name), *map(each.as_dict().get, _FIELDS)]
+            )
         found = await anext(keys, None)
 
 

@@ -42,7 +42,10 @@ def limit(
     """Make each request of `client` wait for its turn, and pause when the server says so.
 
     The client is changed in place, and returned. Its proxies, mounts and other settings hold. A
-    pause holds for every worker that shares the backend. The permit is left in
+    pause holds for every worker that shares the backend, and a `LearnedRate` is told of each 429,
+    503 and 529.
+
+    The permit is left in
     `response.extensions["permit"]`. A client that is limited twice with one limiter is charged
     once, by the later options.
 
@@ -58,6 +61,8 @@ def limit(
         max_pause: The longest pause that a request waits out. During a longer one it raises
             `RateLimitExceeded`. 0 turns pauses off.
         retries: How often to send a request again that the server turned away as too early.
+        refused_if: A function of the response that tells of a refusal that has no status of its
+            own, such as a page that says to slow down. It then counts as a 429.
         follow: From the names of our limits to the provider's. Each count is lowered to what a
             reply says is left, and never raised.
         headroom: The share of each followed limit to leave unused at the provider. None is none

@@ -7,9 +7,11 @@ from functools import partial
 from typing import Any, TypeVar, Unpack, cast
 
 from distlimit_async import LimiterError
+from distlimit_async.backends.base import Backend
 from distlimit_async.integrations._http.client_options import ClientOptions, takes_client_options
 from distlimit_async.integrations._http.options import PerRequest
 from distlimit_async.integrations._http.runners import AnyLimiter
+from distlimit_async.integrations._llm.amounts import limiter_for
 from distlimit_async.integrations._llm.pacer import ModelPacer
 from distlimit_async.integrations.httpx import RateLimitedTransport
 
@@ -21,7 +23,7 @@ _Client = TypeVar("_Client")
 @takes_client_options
 def limit(
     client: _Client,
-    limiter: AnyLimiter | PerRequest[AnyLimiter | None],
+    limiter: AnyLimiter | Backend | PerRequest[AnyLimiter | None],
     **options: Unpack[ClientOptions],
 ) -> _Client:
     """A copy of an SDK's client whose calls wait for their turn. The two share their connections.
@@ -33,21 +35,25 @@ def limit(
 
     Args:
         client: Such as `AsyncOpenAI()`, `AzureOpenAI()` or `Anthropic()`.
-        limiter, options: As for `httpx.limit`. The default key is the request's model. A `cost`,
+        limiter: As for `httpx.limit`. Or a backend: each model's amounts are then taken from the
+            provider's headers, and until it has sent any its rate is learned.
+        options: As for `httpx.limit`. The default key is the request's model. A `cost`,
             `settle` or `follow` replaces the one described here.
 
     Raises:
         TypeError, ValueError: An option would fail every request.
 
     Example:
-        limits = {"requests": TokenBucket(500, 60), "tokens": TokenBucket(200_000, 60)}
-        gpt = llm.limit(openai.AsyncOpenAI(), AsyncLimiter(limits))
+        gpt = llm.limit(openai.AsyncOpenAI(), RedisBackend("redis://localhost"))
     """
     packages = {kind.__module__.partition(".")[0] for kind in type(client).__mro__}
     if not (sdks := packages & {"openai", "anthropic"}) or not hasattr(client, "base_url"):
         raise TypeError(f"client must be one of the openai or anthropic SDK, not {client!r}")
     decoder = importlib.import_module(f"{sdks.pop()}._streaming").SSEDecoder
-    return cast(_Client, _limited(client, _Transport(decoder, limiter, **options)))
+    adopts = isinstance(limiter, Backend)
+    if isinstance(limiter, Backend):
+        limiter = limiter_for(client, limiter, _is_async(client))
+    return cast(_Client, _limited(client, _Transport(decoder, adopts, limiter, **options)))
 
 
 def _limited(client: Any, transport: "_Transport") -> Any:
@@ -68,13 +74,18 @@ def _limited(client: Any, transport: "_Transport") -> Any:
 
     own = type(client)
     members = {"copy": with_options, "with_options": with_options, "__module__": own.__module__}
-    is_async = hasattr(client._client, "aclose")
     kind: Any = type(
-        own.__name__, (own,), {**members, "request": request_async if is_async else request}
+        own.__name__,
+        (own,),
+        {**members, "request": request_async if _is_async(client) else request},
     )
     limited = client.copy(http_client=_limited_http(client._client, transport))
     limited.__class__ = kind
     return limited
+
+
+def _is_async(client: Any) -> bool:
+    return hasattr(client._client, "aclose")
 
 
 def _limited_http(client: Any, transport: "_Transport") -> Any:
@@ -107,8 +118,10 @@ def _unwrapping() -> Iterator[None]:
 
 
 class _Transport(RateLimitedTransport):
-    def __init__(self, new_decoder: Callable[[], Any], *args: Any, **options: Any) -> None:
-        self._pacer_type = cast(Any, partial(ModelPacer, new_decoder=new_decoder))
+    def __init__(
+        self, new_decoder: Callable[[], Any], adopts: bool, *args: Any, **options: Any
+    ) -> None:
+        self._pacer_type = cast(Any, partial(ModelPacer, new_decoder=new_decoder, adopts=adopts))
         super().__init__(*args, **options)
 
     async def handle_async_request(self, request: Any) -> Any:

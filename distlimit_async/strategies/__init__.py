@@ -5,6 +5,7 @@ from distlimit_async.strategies.calendar_window import CalendarWindow
 from distlimit_async.strategies.concurrency import Concurrency
 from distlimit_async.strategies.fixed_window import FixedWindow
 from distlimit_async.strategies.leaky_bucket import LeakyBucket
+from distlimit_async.strategies.learned_rate import LearnedRate
 from distlimit_async.strategies.sliding_window_counter import SlidingWindowCounter
 from distlimit_async.strategies.sliding_window_log import SlidingWindowLog
 from distlimit_async.strategies.token_bucket import TokenBucket
@@ -14,6 +15,7 @@ __all__ = [
     "Concurrency",
     "FixedWindow",
     "LeakyBucket",
+    "LearnedRate",
     "SlidingWindowCounter",
     "SlidingWindowLog",
     "State",

@@ -50,6 +50,7 @@ class Strategy(ABC):
     has_list: ClassVar[bool] = False  # whether the Lua keeps a Redis list beside the state
     dated: ClassVar[bool] = False  # whether `arguments` depends on the time
     is_leased: ClassVar[bool] = False  # whether a charge is a slot, which its caller releases
+    is_learned: ClassVar[bool] = False  # whether it is a `LearnedRate`
     drains: ClassVar[bool] = False  # whether more usage takes longer to lapse, as in a bucket
     # A promise that saves a `check` in process: the second result of `charge` is negative exactly
     # when the cost did not fit.
@@ -122,6 +123,10 @@ class Strategy(ABC):
         state, _ = self.charge(state, now, cost)
         return state
 
+    def rate(self, state: State) -> int | None:
+        """What a `LearnedRate` has learned."""
+        return None
+
     def next_boundary(self, now: int) -> int | None:
         """When the window that holds `now` closes, if that is the same for every key."""
         return None
@@ -186,7 +191,7 @@ class Strategy(ABC):
     def __hash__(self) -> int:
         return hash(self._identity())
 
-    def _identity(self) -> tuple[str, int, int]:
+    def _identity(self) -> tuple[object, ...]:
         return self.shape, self.limit, self.capacity
 
     def __repr__(self) -> str:

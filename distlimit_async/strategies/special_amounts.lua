@@ -6,7 +6,7 @@ end)()
 return function(wait, room, longest, ...)
   local twin = make_counter(...)
   local check, charge = twin.check, twin.charge
-  twin.is_unlimited = wait == 0
+  twin.is_unlimited, twin.rate = wait == 0, nil
 
   function twin.check(s, now, cost, _, list)
     if adjusting then check(s, now, 0, 0, list) end -- which ages a log that is being read

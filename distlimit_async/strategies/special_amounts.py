@@ -65,7 +65,7 @@ class SpecialAmount(Strategy):
     def scaled(self, share: float) -> Self:
         return self
 
-    def _identity(self) -> tuple[str, int, int]:
+    def _identity(self) -> tuple[object, ...]:
         return self.counter._identity()
 
     def __reduce__(self) -> tuple[object, ...]:

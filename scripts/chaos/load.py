@@ -15,6 +15,7 @@ from contextlib import suppress
 from dataclasses import astuple, dataclass, field
 
 from distlimit_async import (
+    AnyOf,
     AsyncLimiter,
     BackendUnavailable,
     Concurrency,
@@ -38,6 +39,8 @@ ALGORITHMS = {
 }
 SHARED = ALGORITHMS | {
     "several": FixedWindow(5, 5 * MINUTE, start="first_call"),
+    "first": FixedWindow(2, 5 * MINUTE, start="first_call"),
+    "second": FixedWindow(2, 5 * MINUTE, start="first_call"),
     "changed": FixedWindow(6, 5 * MINUTE, start="first_call"),
 }
 # An override of 12 and a scale of a half give that 6. With either missed, it would be more.
@@ -57,6 +60,7 @@ KINDS = {
     "shared": "Calls on shared keys",
     "several": "Calls with several limits",
     "changed": "Calls under an override and a scale",
+    "any": "Calls with `AnyOf`",
     "settled": "Calls settled twice",
     "ticket": "Calls settled by ticket",
     "foreign": "Tickets settled by another process",
@@ -142,6 +146,7 @@ class Caller:
         self._shared = {name: limiter(strategy) for name, strategy in ALGORITHMS.items()}
         self._several = limiter({"meter": METER, "shared": SHARED["several"]})
         self._changed = limiter({"meter": METER, "changed": UNCHANGED})
+        self._either = limiter({"meter": METER, "shared": SHARED["first"]})
         self._billed = limiter({"requests": METER, "meter": METER})
         self._rated = limiter({"meter": METER, "rate": RATE})
         self._jobs = limiter(SLOTS)
@@ -208,6 +213,27 @@ class Caller:
         await limiter.override({"changed": key}, 12, seconds=5 * MINUTE)
         await limiter.scale(0.5, limits=["changed"], seconds=5 * MINUTE)
         await self._call_beside_a_meter(limiter, "changed", "changed", second)
+
+    async def call_any_of(self):
+        """Two shared keys beside one meter, which only the choice that is admitted may charge."""
+        meter, second = self._meter("any"), int(time.time())
+        choices = {
+            kind: {"meter": meter.key, "shared": shared_key(kind, second)}
+            for kind in ("first", "second")
+        }
+
+        async def call():
+            meter.in_doubt += 1
+            with suppress(RateLimitExceeded):
+                permit = await self._either.acquire(
+                    AnyOf(*choices.values()), max_wait=self._dice.choice([0, 1])
+                )
+                meter.charged += 1
+                self._note_admission(permit, permit.key["shared"].partition(":")[0], second)
+            meter.in_doubt -= 1
+            self._note("any")
+
+        await self._at_once(call, 3)
 
     async def _call_beside_a_meter(self, limiter, kind, limit, second):
         """The shared limit denies most calls, which must then cost the meter nothing."""

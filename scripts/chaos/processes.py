@@ -28,6 +28,7 @@ PACED = [  # a task for each line: its call, and the seconds between two of them
     (Caller.call_shared, 0.25),
     (Caller.call_several, 0.5),
     (Caller.call_under_changes, 0.5),
+    (Caller.call_any_of, 0.5),
     (Caller.call_and_settle, 0.5),
     (Caller.call_with_ticket, 0.5),
     (Caller.call_with_foreign_tickets, 0.2),

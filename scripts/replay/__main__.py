@@ -13,7 +13,7 @@ from scripts.replay.provider import Arrival
 from tests.support.servers import Server
 
 PAGE, PICTURE = ROOT / "docs" / "calling.md", ROOT / "docs" / "images" / "replay.png"
-COMPARED = "usage-shared"
+OURS, COMPARED = ("llm", "headers"), "usage-shared"
 SPEEDS = [speed for speed in range(1, 61) if 60 % speed == 0]  # A minute is whole seconds.
 
 
@@ -26,7 +26,7 @@ def main(arguments: list[str] | None = None) -> None:
         "--accounts",
         nargs="+",
         choices=trace.ACCOUNTS,
-        help=f"(default: all for llm, else {COMPARED})",
+        help=f"(default: all for ours, else {COMPARED})",
     )
     add("--skip", type=float, default=0, help="minutes of the trace to leave out first")
     add("--minutes", type=float, default=10, help="how much of the trace (default: 10)")
@@ -43,7 +43,7 @@ def main(arguments: list[str] | None = None) -> None:
     logs = {}
     with Server() as server:
         for setup in args.setups:
-            for account in args.accounts or (trace.ACCOUNTS if setup == "llm" else [COMPARED]):
+            for account in args.accounts or (trace.ACCOUNTS if setup in OURS else [COMPARED]):
                 stretch = f"{args.trace.stem}-{args.skip:g}-{len(calls)}-calls-{args.speed}x"
                 kept = args.logs and args.logs / f"{stretch}-{setup}-{account}.json"
                 if kept and kept.exists():

@@ -15,7 +15,12 @@ import httpx2
 
 from scripts.replay.trace import CHARACTERS_A_TOKEN, MAX_TOKENS, Call, Quota
 
-SETUPS = {"llm": "`llm.limit`", "sdk": "The SDK's own retries", "peer": "throttled-py's GCRA"}
+SETUPS = {
+    "llm": "`llm.limit`",
+    "headers": "`llm.limit` with no numbers",
+    "sdk": "The SDK's own retries",
+    "peer": "throttled-py's GCRA",
+}
 PROCESSES = 4
 OUTPUT_GUESS = 256  # for the peer, which cannot settle
 
@@ -33,6 +38,15 @@ def limited(client: Any, quota: Quota, redis_url: str, name: str) -> Any:
         "tokens": TokenBucket(quota.tokens, quota.minute),
     }
     return llm.limit(client, AsyncLimiter(limits, RedisBackend(redis_url, timeout=10), name=name))
+
+
+def from_headers(client: Any, quota: Quota, redis_url: str, name: str) -> Any:
+    from distlimit_async import RedisBackend
+    from distlimit_async.integrations import llm
+    from distlimit_async.integrations._llm import amounts
+
+    amounts.PERIOD = quota.minute  # as the replay's minutes are short
+    return llm.limit(client, RedisBackend(redis_url, timeout=10, prefix=name))
 
 
 def with_peer(quota: Quota, redis_url: str) -> dict[str, Any]:
@@ -61,8 +75,8 @@ async def caller(
     options = with_peer(quota, redis_url) if setup == "peer" else {}
     http_client = httpx2.AsyncClient(trust_env=False, **options)
     client = openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="unused", http_client=http_client)
-    if setup == "llm":
-        client = limited(client, quota, redis_url, name=url.rpartition(":")[2])
+    if limit := {"llm": limited, "headers": from_headers}.get(setup):
+        client = limit(client, quota, redis_url, name=url.rpartition(":")[2])
     create = client.chat.completions.create  # The SDK imports much on first use.
 
     async def make(call: Call) -> None:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import pytest
 
 from distlimit_async import AsyncLimiter, CalendarWindow, backend_from_url
+from distlimit_async.testing import ManualClock
 from tests.release.conftest import case
 from tests.release.history import LIMIT, PERIOD, RULES, History
 
@@ -171,7 +172,8 @@ def test_a_long_account_is_settled_by_the_other_side(sides, url, kept_in):
     settle(issuer, "permit.settle", 2, call="job")
 
 
-async def test_the_release_ignores_changed_amounts_and_leaves_them_whole(release, url, clock):
+async def test_the_release_ignores_changed_amounts_and_leaves_them_whole(release, url):
+    clock = ManualClock()
     release.open(url, "{'day': CalendarWindow(10, 'day')}", name="api")
     async with backend_from_url(url, clock=clock, timeout=30) as backend:
         api = AsyncLimiter({"day": CalendarWindow(10, "day")}, backend, name="api")

@@ -1,5 +1,6 @@
 """Checks the invariants at the top of scheduler.py, each time that a step lets go of its lock."""
 
+import inspect
 import threading
 from collections import Counter
 from itertools import pairwise
@@ -118,4 +119,6 @@ def check_count_queue(count_queue, key_queues):
 
 def is_asleep(waiter):
     wakeup = waiter.wakeup
+    if waiter.is_one_of_several:
+        return not wakeup.is_woken and inspect.getcoroutinestate(wakeup._steps) == "CORO_SUSPENDED"
     return not wakeup.is_thread and wakeup._end_sleep is not None and not wakeup._woken

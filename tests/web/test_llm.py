@@ -313,3 +313,57 @@ def test_a_stream_may_be_cut_into_chunks_anywhere():
         for start in range(0, len(body), size):
             meter.feed(body[start : start + size])
         assert meter.tokens() == Tokens(90, 30)
+
+
+def told(name, size, remaining, reset, start="x-ratelimit"):
+    fields = {"limit": size, "remaining": remaining, "reset": reset}
+    if start == "x-ratelimit":
+        return {f"{start}-{field}-{name}": str(value) for field, value in fields.items()}
+    return {f"{start}-{name}-{field}": str(value) for field, value in fields.items()}
+
+
+def limiter_of(client):
+    return client._client._transport._limiter
+
+
+async def capacities(client, model="m"):
+    return [each.capacity for each in (await done(limiter_of(client).usage(model))).values()]
+
+
+async def test_with_a_backend_the_amounts_are_the_providers(sdks, provider, clock):
+    backend = sdks.limiter.backend
+    one, two = (llm.limit(sdks.unlimited("OpenAI"), backend, max_wait=0) for _ in range(2))
+    headers = told("requests", 3, 2, "20s") | told("tokens", 9000, 8400, "4s")
+    provider.answer(*[whole({"choices": [], "usage": CHAT_USAGE}, **headers)] * 3)
+    for client in one, two, one:
+        await done(client.chat.completions.create(**ASK))
+    assert await capacities(two) == [3, 9000, None, None, None]
+    assert await capacities(two, "another model") == [None, None, None, None, 60_000]
+    with pytest.raises(RateLimitExceeded) as refusal:
+        await done(two.chat.completions.create(**ASK))
+    assert (refusal.value.decision.limit_name, refusal.value.retry_after) == ("requests", 20)
+
+    clock.advance(60)
+    await done(limiter_of(one).scale(0.5))
+    provider.answer(whole({"choices": []}, **told("requests", 500, 499, "120ms")))
+    await done(one.chat.completions.create(**ASK))
+    assert await capacities(two) == [250, 4500, None, None, None]
+
+
+async def test_anthropics_amounts_and_one_that_is_for_a_day(sdks, provider):
+    client = llm.limit(sdks.unlimited("Anthropic"), sdks.limiter.backend)
+    headers = told("input-tokens", 30_000, 30_000, "1", "anthropic-ratelimit")
+    headers |= told("output-tokens", 8000, 7000, "8", "anthropic-ratelimit")
+    provider.answer(
+        whole(MESSAGE | {"usage": USAGE}, **headers, **told("requests", 14_400, 14_370, "3m"))
+    )
+    await done(client.messages.create(**ASK))
+    assert await capacities(client) == [None, None, 30_000, 8000, None]
+
+
+async def test_a_provider_that_tells_of_no_limits_has_its_rate_learned(sdks, provider):
+    client = llm.limit(sdks.unlimited("OpenAI"), sdks.limiter.backend).with_options(max_retries=0)
+    provider.answer(whole({"error": {}}, 429))
+    with pytest.raises(importlib.import_module("openai").RateLimitError):
+        await done(client.chat.completions.create(**ASK))
+    assert (await done(limiter_of(client).usage("m")))["pace"].rate == 9

@@ -17,6 +17,7 @@ from distlimit_async._core.changes import (
     Read,
     Reading,
     Refund,
+    Refuse,
     Renew,
     Reset,
     SettleTicket,
@@ -31,7 +32,7 @@ from distlimit_async._core.rules.count import Count, StoredLimit
 from distlimit_async._core.rules.lower import lower
 from distlimit_async._core.rules.transaction import Table, Transaction
 from distlimit_async.calls import Receipt, StoredKey
-from distlimit_async.strategies import State
+from distlimit_async.strategies import LearnedRate, State
 from distlimit_async.strategies.base import GENERATION, LAPSE, STAMP
 
 
@@ -64,6 +65,8 @@ class Adjustment:
                 return self._settle_ticket(change)
             case Lower():
                 return self._lower(change)
+            case Refuse():
+                self._refuse(change)
             case Read():
                 return self._read(change)
             case Reset():
@@ -115,6 +118,13 @@ class Adjustment:
         count.state = count.stored.strategy.refund(count.state, count.at, change.cost)
         self._freed(count)
 
+    def _refuse(self, change: Refuse) -> None:
+        count, cost, receipt = self._count(change), change.cost, change.receipt
+        if _still_counts(receipt, count):
+            strategy = cast(LearnedRate, count.stored.strategy)
+            count.state = strategy.refused(count.state, count.at, cost, receipt, change.retry_after)
+            self.changed.add(count)
+
     def _withdraw(self, change: Withdraw) -> None:
         # If the clock has jumped, the other waiters are late too, so this keeps their claims.
         count = self._count(change, late=self._now)
@@ -163,8 +173,12 @@ class Adjustment:
 
     def _read(self, change: Read) -> Reading:
         count = self._count(change)
-        used, blocked_for = count.stored.strategy.used(count.state, count.at), count.blocked_for()
-        return Reading(count.at, used, count.state[LAPSE], blocked_for and self._now + blocked_for)
+        strategy, state, blocked_for = count.stored.strategy, count.state, count.blocked_for()
+        used, blocked_until = (
+            strategy.used(state, count.at),
+            blocked_for and self._now + blocked_for,
+        )
+        return Reading(count.at, used, state[LAPSE], blocked_until, strategy.rate(state))
 
     def _reset(self, change: Reset) -> None:
         count = self._count(change)

@@ -107,7 +107,8 @@ class Rules:
             ):
                 return self.judge(call, now, write=True)
             wait, remaining = stored.strategy.check(state, now, call.costs[stored.index], 0)
-            statuses.append(Status(stored.limit, wait, remaining, state[LAPSE] - now))
+            rate = stored.strategy.rate(state) if stored.strategy.is_learned else None
+            statuses.append(Status(stored.limit, wait, remaining, state[LAPSE] - now, rate))
             longest = wait if wait > longest else longest
         return Verdict(statuses) if longest else self.judge(call, now, write=True)
 
@@ -118,7 +119,8 @@ class Rules:
         for stored in self._stored:
             count = Count(stored, call.keys[stored.index], now, terms.late)
             standings.append(each := Standing(count, call.costs[stored.index], terms))
-            statuses.append(Status(stored.limit, each.wait, each.remaining, each.reset))
+            rate = stored.strategy.rate(count.state)
+            statuses.append(Status(stored.limit, each.wait, each.remaining, each.reset, rate))
             wait, blocked = max(wait, each.wait), blocked or each.blocked_for > 0
 
         if wait and not _may_book(standings, wait, terms):

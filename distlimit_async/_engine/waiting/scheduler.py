@@ -49,6 +49,7 @@ from distlimit_async._engine.waiting.waiter import (
 from distlimit_async.backends.base import Backend
 from distlimit_async.calls import Answer, Call, Costs, Limit, Terms
 from distlimit_async.errors import BackendUnavailable
+from distlimit_async.strategies.learning import CALL
 from distlimit_async.units import FOREVER, MAX_USED, MILLISECOND, MINUTE, SECOND
 
 _LONGEST_OUTAGE = 5 * SECOND  # the longest outage through which waiters keep their places
@@ -91,12 +92,15 @@ class Scheduler:
         self._outage_since: int | None = None
         self.spans_loops = False  # Its waiters are on several event loops, of which one may close.
         self._loop_id = 0
+        self._has_choices = False  # Some calls may wait in several queues.
         self._closed_at = 0  # Calls that came before the backend was closed do not wait.
         self._start_afresh()
         restart_after_fork(self)
 
     def size(self, policy: Policy) -> int:
-        return self._queues.sizes[policy]
+        if not self._has_choices:
+            return self._queues.sizes[policy]
+        return len({each.arrival for each in [*self.waiters] if each.tier.policy == policy})
 
     # What becomes of a new call.
 
@@ -141,6 +145,7 @@ class Scheduler:
             return False
         binding = answer.turn.binding if answer and answer.turn and not is_charged else None
         loop = waiter.wakeup.loop
+        self._has_choices = waiter.is_one_of_several or (self._has_choices and bool(self.waiters))
         self.spans_loops = bool(self.waiters) and (self.spans_loops or id(loop) != self._loop_id)
         self._loop_id = id(loop)
         self._queues.enter(waiter, QUEUED if answer is None else ASKING, binding)
@@ -210,7 +215,8 @@ class Scheduler:
         room, strategy = status.remaining // cost, status.limit.strategy
         width = 1
         if room or booking_for(waiter, self._queues).is_allowed:
-            spacing = cost * strategy.span / max(strategy.limit, 1)
+            rate = answer.rate(queue.index, status)
+            spacing = cost * strategy.span / (rate / CALL if rate else max(strategy.limit, 1))
             tenants = count_queue.tenants
             width = self.pacing.width(count_queue.width, booked_ahead, room, spacing, tenants)
         self._queues.admitted(waiter, answer.turn, width)

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from collections.abc import Awaitable
 from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
@@ -17,6 +18,7 @@ from distlimit_async._engine.waiting.scheduler import Scheduler
 from distlimit_async._engine.waiting.waiter import ADMITTED, BOOKED, SLEEPING, Waiter
 from distlimit_async.calls import Answer, Call, Terms
 from distlimit_async.errors import BackendUnavailable, Deadlock
+from distlimit_async.events import Queued, Waited
 from distlimit_async.units import FOREVER, SECOND
 
 _TIME_TO_CATCH_UP = SECOND  # for which a waiter that has slept past its deadline may stay
@@ -61,6 +63,20 @@ async def wait(scheduler: Scheduler, waiter: Waiter, answer: Answer | None) -> A
         scheduler.leave(waiter)  # An interrupt may have come just as it was leaving.
         raise
     return denial or await deny_behind_waiters(scheduler, waiter.tier, waiter.call)
+
+
+async def with_events(tier: Tier, call: Call, waiting: Awaitable[Answer]) -> Answer:
+    """A wait, with the events before and after it."""
+    reporter, clock, admitted = tier.reporter, tier.gate.backend.clock, False
+    key, priority, tenant, since = call.key, call.terms.priority, call.tenant, clock.steady()
+    reporter.publish(Queued(reporter.name, key, priority, tenant))
+    try:
+        answer = await waiting
+        admitted = answer.allowed
+        return answer
+    finally:
+        seconds = (clock.steady() - since) / SECOND
+        reporter.publish(Waited(reporter.name, key, seconds, admitted, priority, tenant))
 
 
 async def _until_admitted(scheduler: Scheduler, waiter: Waiter, answer: Answer | None) -> Answer:
@@ -187,7 +203,7 @@ def _is_alone(waiter: Waiter) -> bool:
 
 
 def _log_if_long(scheduler: Scheduler, waiter: Waiter, answer: Answer | None) -> None:
-    if long_wait := scheduler.newly_long_wait(waiter, answer):
+    if not waiter.is_one_of_several and (long_wait := scheduler.newly_long_wait(waiter, answer)):
         limit, wait = long_wait
         how_long = f"about {timedelta(seconds=wait // SECOND)}" if wait else "over a minute so far"
         message = "a call to limiter %r is waiting for limit %r: %s; max_wait= would bound that"

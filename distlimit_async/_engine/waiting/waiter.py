@@ -39,6 +39,8 @@ class Forked(Exception):
 class Waiter:
     """What is asked for, and all that is known about the call's turn."""
 
+    is_one_of_several = False  # for the choices of an `AnyOf`, which have one number of arrival
+
     def __init__(
         self,
         arrival: int,

@@ -26,7 +26,7 @@ from distlimit_async.backends.redis import layout, spread
 from distlimit_async.backends.redis.denials import Denials, Question
 from distlimit_async.backends.redis.links.link import Link, Links
 from distlimit_async.backends.redis.listing import Lister
-from distlimit_async.backends.redis.script.codec import ADJUST, JUDGE, PEEK, TAKE, Codec
+from distlimit_async.backends.redis.script.codec import ADJUST, CHOOSE, JUDGE, PEEK, TAKE, Codec
 from distlimit_async.backends.request import keys_of, own_copy
 from distlimit_async.calls import UNCHECKED, Answer, Basis, Call, Keys, Limit, StoredKey
 from distlimit_async.errors import BackendMisconfigured, BackendUnavailable
@@ -45,7 +45,7 @@ class RedisCounts(Counts):
     ) -> None:
         self.limits, self.suspends = limits, links.suspends
         self._links, self._current, self._for_leases = links, links.current, for_leases
-        self._codec = Codec(links.settings.prefix, limits)
+        self.plan = self._codec = Codec(links.settings.prefix, limits)
         self._parts: Cache[RedisCounts] | None = None
 
     @property
@@ -59,7 +59,9 @@ class RedisCounts(Counts):
                 return self._after_record(call, write=True)
             if pieces := self._pieces(link, call.keys):
                 return spread.take(pieces, call, link.send_all)
-        return link.send(self._codec, TAKE, call)
+            return link.send(self._codec, TAKE, call)
+        is_to_choose = call.choices and call.choices[0].counts is self
+        return link.send(self._codec, CHOOSE if is_to_choose else TAKE, call)
 
     def peek(self, call: Call) -> Awaitable[Answer]:
         link = self._current()

@@ -119,7 +119,8 @@ class _Threads:
 
 class _SQLCounts(Counts):
     def __init__(self, limits: Sequence[Limit], shared: Shared, workspace: Workspace) -> None:
-        self.limits, self._shared, self._program = limits, shared, Program(limits, workspace)
+        self.limits, self._shared = limits, shared
+        self.plan = self._program = Program(limits, workspace)
 
     def take(self, call: Call) -> Awaitable[Answer]:
         return self._send(call, True, ())

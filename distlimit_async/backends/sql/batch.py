@@ -2,7 +2,9 @@
 
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from typing import Any
+from contextlib import suppress
+from itertools import takewhile
+from typing import Any, cast
 
 from distlimit_async._core.changes import (
     Block,
@@ -15,7 +17,7 @@ from distlimit_async._core.changes import (
     Unblock,
 )
 from distlimit_async._core.interrupts import raise_if_interrupt
-from distlimit_async._core.records import LIMITER, OF_THE_LIMITER, OVERRIDE
+from distlimit_async._core.records import LIMITER, OF_THE_LIMITER, OVERRIDE, Outdated
 from distlimit_async._core.rules.admit import Rules
 from distlimit_async._core.rules.basis import check_basis
 from distlimit_async.backends.request import Request, indexed_keys
@@ -23,7 +25,7 @@ from distlimit_async.backends.sql.listing import Span
 from distlimit_async.backends.sql.pages import PageNeeded, Reading
 from distlimit_async.backends.sql.schema import Row, Texts, id_part
 from distlimit_async.backends.sql.workspace import Table, Workspace
-from distlimit_async.calls import PLAIN, UNCHECKED, Call, Limit, StoredKey
+from distlimit_async.calls import PLAIN, UNCHECKED, Answer, Call, Limit, StoredKey
 from distlimit_async.errors import BackendMisconfigured
 
 LARGEST_BATCH = 128  # A larger one saves little, and keeps the locks from other processes.
@@ -79,6 +81,8 @@ class Program:
 class SQLRequest(Request):
     def __init__(self, program: Program, call: Call, writes: bool, changes: Changes = ()) -> None:
         self.program, self.call, self.writes, self.changes = program, call, writes, changes
+        if call.choices and writes and call.choices[0].counts.plan is program:
+            self.choices = call.choices
 
     @property
     def clears_damage(self) -> bool:
@@ -92,6 +96,8 @@ class SQLRequest(Request):
             if isinstance(span := self.changes[0], Span):
                 return [span.page(now)]
             return self.program.rules.adjust(self.changes, now)
+        if self.choices:
+            return self._try_each(now)
         if self.writes:
             return self.program.rules.take(self.call, now)
         return self.program.rules.judge(self.call, now, write=False)
@@ -100,7 +106,26 @@ class SQLRequest(Request):
         """Those that it may read or write."""
         if self.changes:
             return {_row_id(*row): row for row in self._adjusted_rows()}
+        if self.choices:
+            each = (choice.counts.plan.rows_of(choice.call) for choice in self.choices)
+            return {row_id: row for rows in each for row_id, row in rows.items()}
         return self.program.rows_of(self.call)
+
+    def delivered(self, result: object) -> object:
+        """What the caller gets of its choices' answers, once those are committed."""
+        chosen = self.choose(cast(list[Answer], result))
+        self.program = chosen.counts.plan
+        return chosen.answer
+
+    def _try_each(self, now: int) -> list[Answer]:
+        """One whose amounts are outdated ends the attempt, and is left to be asked by itself."""
+        answers = [self.program.rules.take(self.call, now)]
+        with suppress(Outdated):
+            for choice in takewhile(lambda _: not answers[-1].allowed, self.choices[1:]):
+                program, call = choice.counts.plan, choice.call
+                check_basis(call.basis, enumerate(call.keys), program.records, now)
+                answers.append(program.rules.take(call, now))
+        return answers
 
     def rows_with_record(self) -> RowKeys:
         return self.rows() | ({} if self.call.basis.record is None else self.program.own_row)

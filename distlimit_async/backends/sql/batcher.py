@@ -101,7 +101,9 @@ class Batcher:
         for request, result in zip(batch.requests, batch.results, strict=True):
             if isinstance(result, Exception):
                 request.fail(result)
-            elif changes := request.succeed(result):
+            elif changes := request.succeed(
+                request.delivered(result) if request.choices else result
+            ):
                 undo = SQLRequest(request.program, keys_of(changes), True, changes)
                 self._queue.insert(0, _unheeded(undo))
         if batch.woken:  # This comes after the answers, which tell waiters their claims.

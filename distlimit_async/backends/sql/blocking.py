@@ -29,7 +29,7 @@ class BlockingSQLRequest(SQLRequest, BlockingRequest):
         self, line: "SQLLine", program: Program, call: Call, writes: bool, changes: Changes = ()
     ) -> None:
         self.line, self.runner = line, runner_id()
-        self.program, self.call, self.writes, self.changes = program, call, writes, changes
+        SQLRequest.__init__(self, program, call, writes, changes)
 
     def __await__(self) -> Generator[None, None, Any]:
         try:
@@ -135,7 +135,7 @@ class SQLLine(Line):
             if isinstance(result, Exception):
                 request.fail(result)
             else:
-                request.succeed(result)
+                request.succeed(request.delivered(result) if request.choices else result)
         if batch.woken:
             self._shared.wake(batch.woken)
         if self.down:

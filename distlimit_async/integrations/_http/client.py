@@ -1,5 +1,6 @@
 """Sends an outgoing request in its turn, for every HTTP client, async or blocking."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, AsyncExitStack, nullcontext
@@ -9,7 +10,7 @@ from http import HTTPStatus
 from typing import Any, Generic, TypeVar
 
 from distlimit_async import AdaptiveCost, Permit
-from distlimit_async.integrations._http.body import Body
+from distlimit_async.integrations._http.body import Body, ResponseNotRead
 from distlimit_async.integrations._http.client_options import DEFAULTS
 from distlimit_async.integrations._http.feedback import Follower, Settler
 from distlimit_async.integrations._http.head import Head
@@ -20,7 +21,7 @@ from distlimit_async.integrations._http.options import (
     is_function,
 )
 from distlimit_async.integrations._http.pauser import Pauser
-from distlimit_async.integrations._http.pauses import LIMITED
+from distlimit_async.integrations._http.pauses import LIMITED, OVERLOADED
 from distlimit_async.integrations._http.runners import AnyLimiter, Runner
 from distlimit_async.integrations._http.turn import Turn
 from distlimit_async.units import whole
@@ -29,6 +30,8 @@ Response = TypeVar("Response")
 
 # Each request that a layer outside has charged, with the limiter that it was charged to.
 _being_sent: ContextVar[tuple[tuple[object, AnyLimiter], ...]] = ContextVar("sent", default=())
+
+_log = logging.getLogger("distlimit_async")
 
 
 class OutgoingRequest(ABC, Generic[Response]):
@@ -106,6 +109,13 @@ class Pacer:
         self._pauser = Pauser(runner, options["pause"], options["max_pause"])
         self._follower = self.follower_type(options["follow"], options["headroom"])
         self._settler = None if options["settle"] is None else Settler(runner, options["settle"])
+        if (refused_if := options["refused_if"]) is not None:
+            if not callable(refused_if):
+                raise TypeError(
+                    f"refused_if must be a function of the response, not {refused_if!r}"
+                )
+            runner.check_function("refused_if", refused_if)
+        self._refused_if = refused_if
         self._retries = whole("retries", options["retries"], 0)
         self._limiter, self._chooses_limiter = limiter, is_function(limiter)
         if self._chooses_limiter:
@@ -163,9 +173,16 @@ class Pacer:
             request.leave(turn.permit, response)
             head = Head.read(*request.head(response))
 
+            if (
+                self._refused_if
+                and head.status not in OVERLOADED
+                and await self._is_refusal(request, response)
+            ):
+                head = head._replace(status=HTTPStatus.TOO_MANY_REQUESTS)
+
             # The pause comes first, or what a settlement gives back could let a waiter go.
             is_paused = await turn.pause(head)
-            self._follower.look_for_names(head)
+            await self._heed(turn, head)
             turn.permit._floors = self._follower.floors(turn.permit, head)
             if is_paused and head.status in LIMITED and may_retry:
                 if self._settler:
@@ -175,6 +192,24 @@ class Pacer:
             await self._hand_over(request, turn, response, head)
             clean_up.pop_all()
             return response
+
+    async def _is_refusal(self, request: OutgoingRequest[Response], response: Response) -> bool:
+        """The body is read only if the function asks for it."""
+        try:
+            try:
+                return bool(await self._runner.call(self._refused_if, response))
+            except Exception as error:
+                if type(error).__name__ != ResponseNotRead.__name__:
+                    raise
+            await request.read_refusal(response)
+            return bool(await self._runner.call(self._refused_if, response))
+        except Exception:  # The caller must still get the reply.
+            _log.warning("refused_if failed, so the reply counts as no refusal", exc_info=True)
+            return False
+
+    async def _heed(self, turn: Turn, head: Head) -> None:
+        """Take note of which limits the provider tells of."""
+        self._follower.look_for_names(head)
 
     async def _hand_over(
         self, request: OutgoingRequest[Response], turn: Turn, response: Response, head: Head

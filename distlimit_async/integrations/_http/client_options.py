@@ -18,6 +18,7 @@ class ClientOptions(TypedDict, total=False):
     max_wait: Duration | None
     max_pause: Duration
     retries: int
+    refused_if: PerRequest[bool] | None
     follow: Mapping[str, str] | None
     headroom: float | None
     pause: Collection[str] | None
@@ -33,6 +34,7 @@ DEFAULTS: ClientOptions = {
     "max_wait": None,
     "max_pause": 300,
     "retries": 0,
+    "refused_if": None,
     "follow": None,
     "headroom": None,
     "pause": None,

@@ -6,7 +6,8 @@ from distlimit_async.integrations._http.quotas import Quota
 from distlimit_async.integrations._http.values import Headers, delay, number, plausible
 
 TOO_MANY_REQUESTS = 429
-LIMITED = {403, TOO_MANY_REQUESTS, 503, 529}  # GitHub limits with a 403, and Anthropic has a 529.
+OVERLOADED = {TOO_MANY_REQUESTS, 503, 529}  # The last is Anthropic's.
+LIMITED = {403, *OVERLOADED}  # GitHub limits with a 403.
 
 
 def requested_pause(

@@ -11,7 +11,12 @@ from distlimit_async.integrations._http.feedback import Follower
 from distlimit_async.integrations._http.head import Head
 from distlimit_async.integrations._http.hold import Hold
 from distlimit_async.integrations._http.pauser import Pauser
-from distlimit_async.integrations._http.pauses import LIMITED, names_a_time, requested_pause
+from distlimit_async.integrations._http.pauses import (
+    LIMITED,
+    OVERLOADED,
+    names_a_time,
+    requested_pause,
+)
 from distlimit_async.integrations._http.runners import AnyLimiter, Runner
 from distlimit_async.units import FOREVER, MILLISECOND, SECOND
 
@@ -83,13 +88,18 @@ class Turn:
             await self.hold.release(self._runner)
 
     async def pause(self, head: Head) -> bool:
-        """Pause if the response calls for it. Say whether a retry would wait that out."""
+        """Report a refusal, and pause if the response calls for it. Say whether to retry then."""
         cost_under = partial(self._follower.cost_under, cost=self._arguments["cost"])
-        least = self._pauser.back_off(self._streak) if head.status in LIMITED else 0
+        learns = self.permit._tier.policy.learns  # If so, that does the backing off.
+        least = self._pauser.back_off(self._streak) if head.status in LIMITED and not learns else 0
         seconds = requested_pause(head.status, head.headers, head.quotas, cost_under, least)
         self._pauser.count_reply(self._key, self._streak, seconds > 0 and head.status in LIMITED)
+        is_refusal = head.status in OVERLOADED or (head.status in LIMITED and seconds > 0)
+        if is_reported := learns and is_refusal:
+            retry_after = min(seconds, self._pauser.max_pause)
+            await self._runner.call(self.permit.refused, retry_after)
         if seconds <= 0:
-            return False
+            return is_reported and not self._limiter.shadow
         is_spent = any(each.name == head.resource and each.remaining == 0 for each in head.quotas)
         is_narrow = is_spent and head.resource in self._resources and not names_a_time(head.headers)
         resource = head.resource if is_narrow else ""

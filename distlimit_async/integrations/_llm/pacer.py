@@ -16,17 +16,12 @@ from distlimit_async.integrations._http.head import Head
 from distlimit_async.integrations._http.quotas import Quota
 from distlimit_async.integrations._http.runners import ASYNC, AnyLimiter, Runner
 from distlimit_async.integrations._http.turn import Turn
+from distlimit_async.integrations._llm.amounts import THEIRS, adopt
 from distlimit_async.integrations._llm.estimate import Tokens, read_request
 from distlimit_async.integrations._llm.meter import StreamMeter, tokens_in_reply
 from distlimit_async.units import MAX_AMOUNT
 
 _ESTIMATE, _TOKENS = "distlimit.estimate", "distlimit.tokens"  # extensions of a request, a response
-_THEIRS = {
-    "requests": "requests",
-    "tokens": "tokens",
-    "input": "input-tokens",
-    "output": "output-tokens",
-}
 _AROUND_A_NAME = re.compile(r"^project-|-(second|minute|hour|day)$")
 
 
@@ -54,15 +49,24 @@ class _TokenSettler(Settler):
 
 
 class ModelPacer(Pacer):
-    """`new_decoder` makes the SDK's decoder of server-sent events."""
+    """`new_decoder` makes the SDK's decoder of server-sent events.
+
+    With `adopts`, the limiter is one that takes its amounts from the replies.
+    """
 
     def __init__(
-        self, runner: Runner, limiter: Any, given: Mapping[str, Any], new_decoder: Callable[[], Any]
+        self,
+        runner: Runner,
+        limiter: Any,
+        given: Mapping[str, Any],
+        new_decoder: Callable[[], Any],
+        adopts: bool,
     ) -> None:
         self._new_decoder, self._estimates = new_decoder, "cost" not in given
+        self._adopts = adopts
         if "follow" not in given:
             self.follower_type = _UsualFollower
-        super().__init__(runner, limiter, {"follow": _THEIRS, **given})
+        super().__init__(runner, limiter, {"follow": THEIRS, **given})
         if "settle" not in given:
             self._settler = _TokenSettler(runner, _tokens_in)
 
@@ -80,6 +84,11 @@ class ModelPacer(Pacer):
                 name: Estimate(min(tokens.get(name, 1), MAX_AMOUNT)) for name in limiter.limits
             }
         return arguments
+
+    async def _heed(self, turn: Turn, head: Head) -> None:
+        await super()._heed(turn, head)
+        if self._adopts and head.quotas:
+            await adopt(self._runner, self._limiter, turn.permit, partial(_named, head))
 
     async def _hand_over(
         self, request: OutgoingRequest[Any], turn: Turn, response: Any, head: Head
@@ -99,6 +108,10 @@ class ModelPacer(Pacer):
         elif not is_whole:
             response.iter_bytes = partial(_metered, response.iter_bytes, meter, turn, body)
         return body
+
+
+def _named(head: Head, theirs: str) -> list[Quota]:
+    return [quota for quota in head.quotas if _AROUND_A_NAME.sub("", quota.name) == theirs]
 
 
 def _tokens_in(response: Any) -> Tokens | None:

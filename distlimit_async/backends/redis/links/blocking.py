@@ -22,7 +22,14 @@ from distlimit_async.backends.redis.counts import RedisCounts
 from distlimit_async.backends.redis.links.link import Link
 from distlimit_async.backends.redis.links.on_loop import LoopLink
 from distlimit_async.backends.redis.routing.cluster import read_slots
-from distlimit_async.backends.redis.script.codec import ADJUST, PEEK, Codec, RedisRequest
+from distlimit_async.backends.redis.script.codec import (
+    ADJUST,
+    CHOOSE,
+    PEEK,
+    TAKE,
+    Codec,
+    RedisRequest,
+)
 from distlimit_async.backends.redis.topology.directory import LOOK_UP_GAP, Directory
 from distlimit_async.backends.redis.topology.sources import query
 from distlimit_async.backends.redis.transport.blocking_pipe import BlockingPipe, PipedRequest
@@ -92,7 +99,8 @@ class _Request(PipedRequest):
     def _hand_over(self) -> object:
         def send() -> Awaitable[object]:
             link = self.link.on_background_loop()
-            return link.send(self.codec, self.verb, self.call, self.changes)
+            verb = TAKE if self.verb == CHOOSE else self.verb  # `undo` knows only the first choice.
+            return link.send(self.codec, verb, self.call, self.changes)
 
         def undo(result: object) -> None:
             if isinstance(result, Answer) and (changes := undoing(self.call, result)):

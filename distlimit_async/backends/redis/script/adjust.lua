@@ -64,6 +64,12 @@ local function change_count(change)
       settle(s, at, amount, change.receipt, change.held, count.list)
       freed = used - (s[LAPSE] > at and used_of(count, s, at) or 0)
     end
+  elseif verb == 'refuse' then
+    if still_counts(change.receipt, s, at) then
+      twin.refused(s, at, amount, change.receipt, change.held)
+      save(count)
+    end
+    return false
   elseif verb == 'renew' then
     if not still_counts(change.receipt, s, at) then return false end
     if change.held > 0 then
@@ -173,7 +179,7 @@ end
 local steps = {
   read = read, total = total,
   charge = change_count, refund = change_count, settle = change_count, withdraw = change_count,
-  renew = change_count, top_up = change_count, lower = change_count,
+  renew = change_count, top_up = change_count, lower = change_count, refuse = change_count,
   block = block, block_key = block, reset = clear, unblock = clear, unblock_key = clear,
   fetch = fetch_record, put = put_record, run = run,
 }

@@ -27,7 +27,9 @@ local function as_answer(flags, standings, turn)
   local answer = { flags, false }
   for i, each in ipairs(standings) do
     answer[4 * i - 1], answer[4 * i] = each.wait, each.remaining
-    answer[4 * i + 1], answer[4 * i + 2] = each.reset, each.receipt or false
+    local rate = each.count.limit[TWIN].rate
+    answer[4 * i + 1] = each.reset
+    answer[4 * i + 2] = each.receipt or rate and rate(each.count.state) or false
   end
   if turn then
     local tags, rank = {}, turn.rank and { turn.rank.since, exactly(turn.rank.order) } or false

@@ -31,6 +31,7 @@ class Entry(IntEnum):
     PEEK = 4
     ADJUST = 5
     BASIS = 6
+    ELSE = 7  # a `take` that is skipped unless the call before it was denied
 
 
 class Sort(IntEnum):
@@ -41,6 +42,7 @@ class Sort(IntEnum):
     DAMAGED = -3
     WRONG_DATES = -4
     OUTDATED = -5
+    SKIPPED = -6
 
 
 DENIED, BLOCKED = 1, 2  # the flags of a judged answer

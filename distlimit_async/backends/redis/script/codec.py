@@ -10,12 +10,13 @@ ARGV[2]  The batch, a flat JSON array: a seed, the time or -1 for the server's, 
          whether anything is adjusted, how many keys to read, and then entries:
            LIMITS, its amounts, and for each limit: how many arguments its twin has, those arguments
            BASIS, that of the calls that follow, and how many records come after its own in KEYS
-           TAKE, JUDGE or PEEK, how many calls, the other keys of each, which terms, the costs
+           TAKE, ELSE, JUDGE or PEEK, how many calls, the other keys of each, which terms, the costs
            ADJUST, how many changes, its other keys, its keys to read, and for each change:
              the verb, which limit, the amount, how much is held, the receipt
              For "total" the receipt is the ticket's expiry and debits, and its record is the
              last of the change's other keys.
              For "lower" the tolerance stands in place of how much is held.
+             For "refuse" it is the time to wait that stands there.
              For "put" the amount is how long the record lasts, and the receipt has the texts.
              For "run" the receipt is a command's words.
              If it has a basis, it reads each change's override after its other keys to read.
@@ -27,7 +28,7 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
-from itertools import chain, groupby
+from itertools import chain, groupby, takewhile
 from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
@@ -42,6 +43,7 @@ from distlimit_async._core.changes import (
     Put,
     Read,
     Refund,
+    Refuse,
     Renew,
     Reset,
     SettleTicket,
@@ -66,9 +68,10 @@ from distlimit_async.calls import (
 from distlimit_async.strategies.base import GENERATION, LAPSE, STAMP
 
 # As plain numbers, which are quicker to compare and to format.
-LIMITS, TAKE, JUDGE, PEEK, ADJUST, BASIS = map(int, Entry)
+LIMITS, TAKE, JUDGE, PEEK, ADJUST, BASIS, ELSE = map(int, Entry)
+CHOOSE = 0  # the verb of a request that becomes a TAKE, and an ELSE for each further choice
 
-_keys_of = attrgetter("call.keys")
+_keys_of, _verb_of = attrgetter("call.keys"), attrgetter("verb")
 _costs_of = attrgetter("call.costs")
 _kind_of = attrgetter("codec", "verb", "call.terms", "call.basis.as_json")
 _OVERRIDE = layout.record(OVERRIDE)
@@ -215,7 +218,22 @@ class RedisRequest(Request):
     @property
     def keys(self) -> Keys:
         """All those whose names it has."""
-        return self.call.keys if self.call.basis.record is None else (*self.call.keys, LIMITER)
+        keys = self.call.keys
+        if self.verb == CHOOSE:
+            keys = tuple(key for each in self.call.choices for key in each.call.keys)
+        return keys if self.call.basis.record is None else (*keys, LIMITER)
+
+    def each_choice(self) -> Iterator["RedisRequest"]:
+        """The calls that it stands for. Only choices that have one script can share a step."""
+        if self.verb != CHOOSE:
+            yield self
+            return
+        script, choices = self.codec.script, self.call.choices
+        self.choices = [
+            *takewhile(lambda c: getattr(c.counts.plan, "script", 0) is script, choices)
+        ]
+        for index, choice in enumerate(self.choices):
+            yield RedisRequest(choice.counts.plan, ELSE if index else TAKE, choice.call)
 
 
 class Heading(NamedTuple):
@@ -236,6 +254,8 @@ def encode(requests: Sequence[RedisRequest], heading: Heading, probe: bool) -> l
     all_terms: dict[str, int] = {}
     records: dict[str, int] = {}
     last_codec, last_basis, adjusting = None, UNCHECKED.as_json, 0
+    if CHOOSE in map(_verb_of, requests):
+        requests = [each for request in requests for each in request.each_choice()]
     are_plain = layout.are_plain(chain.from_iterable(map(_keys_of, requests)))
     for (codec, verb, terms, basis), group in groupby(requests, _kind_of):
         calls = list(group)
@@ -263,6 +283,11 @@ def encode(requests: Sequence[RedisRequest], heading: Heading, probe: bool) -> l
         else:
             others += _names_with_shares(codec, terms, texts)
             other_keys += len(codec.limits)
+        if verb == ELSE:
+            entries += (
+                codec.call_entry % (ELSE, 1, other_keys, number, *c.call.costs) for c in calls
+            )
+            continue
         for costs, in_a_row in groupby(calls, _costs_of):  # These share an entry.
             how_many = len(list(in_a_row))
             entries.append(codec.call_entry % (verb, how_many, other_keys, number, *costs))
@@ -345,6 +370,13 @@ def _fields_of(change: Change[object], codec: Codec) -> tuple[str, int, int, str
             return "block_key" if change.whole_key else "block", change.duration, 0, "0"
         case Unblock():
             return "unblock_key" if change.whole_key else "unblock", 0, 0, "0"
+        case Refuse():
+            return (
+                "refuse",
+                change.cost,
+                change.retry_after,
+                codec.receipt_text(index, change.receipt),
+            )
         case Fetch():
             return "fetch", 0, 0, "0"
         case Put():

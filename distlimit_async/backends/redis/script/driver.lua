@@ -44,6 +44,12 @@ while batch[entry] and not refusal do
     if verb == ADJUST then -- one call, of that many changes
       read_keys, size, calls_left = batch[entry + READ_KEYS], calls_left * CHANGE_SIZE, 1
     end
+    if verb == ELSE and reply[replied - 1] == JUDGED and reply[replied][1] % 2 == DENIED then
+      verb = TAKE
+    elseif verb == ELSE then
+      reply[replied + 1], reply[replied + 2], replied = SKIPPED, 0, replied + 2
+      read_key, other_key, calls_left = read_key + read_keys, other_key + other_keys, 0
+    end
     while calls_left > 0 do
       local ran, result = not failure, failure
       if verb == TAKE and ran and not is_outdated then

@@ -58,7 +58,9 @@ if ARGV[LONE_CALL] ~= '' then
     if not fits then
       if ARGV[FIRST_TERMS] then return end -- It may be willing to wait.
       return { JUDGED, { DENIED, false,
-        EACH_LIMIT wait_NTH, remaining_NTH, s_NTH[LAPSE] - now, false, END_EACH
+        EACH_LIMIT
+          wait_NTH, remaining_NTH, s_NTH[LAPSE] - now, twin_NTH.rate and twin_NTH.rate(s_NTH) or false,
+        END_EACH
       } }
     end
 

@@ -52,9 +52,9 @@ local function take_outright(entry, read_key, other_key, basis)
     elseif batch[entry + TERMS] == 0 then
       local answer = { DENIED, false, 0, 0, 0, false }
       for i = 1, WIDTH do
-        local limit, at = limits[i], 4 * i
+        local limit, at, rate = limits[i], 4 * i, limits[i][TWIN].rate
         answer[at - 1], answer[at] = limit[WAIT], limit[REMAINING]
-        answer[at + 1], answer[at + 2] = limit[STATE][LAPSE] - now, false
+        answer[at + 1], answer[at + 2] = limit[STATE][LAPSE] - now, rate and rate(limit[STATE]) or false
       end
       reply[replied + 1], reply[replied + 2] = JUDGED, answer
       replied, read_key = replied + 2, position + WIDTH

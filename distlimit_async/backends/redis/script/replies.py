@@ -3,13 +3,15 @@
 It has the answers end to end, and then the ids of the claims to wake. An outright admission is,
 for each limit, what remains and the receipt. Any other answer is a negative `Sort` and a value:
 
-JUDGED       the flags, the turn, and for each limit: wait, remaining, reset, receipt
+JUDGED       the flags, the turn, and for each limit: wait, remaining, reset, and the receipt or
+             else any learned rate
 ADJUSTED     for each change: a receipt, how much it freed, or nothing; for "total" and "lower", the
              cost that was charged and its receipt; for "read", the instant, the state and the end
              of any block; for "fetch" and "put", the time and the text
 DAMAGED      the key, and Lua's message if that may be the cause
 WRONG_DATES  the server's time, which a calendar's arguments did not cover
 OUTDATED     the time, the limiter's record if it was read, and each key's override
+SKIPPED      nothing
 """
 
 import json
@@ -29,11 +31,11 @@ from distlimit_async._core.changes import (
 from distlimit_async._core.records import Outdated
 from distlimit_async.backends.redis.script.assembly import BLOCKED, DENIED, Sort
 from distlimit_async.backends.redis.script.codec import Codec, RedisRequest, Run
-from distlimit_async.calls import Answer, Keys, Limit, Rank, Receipt, Status, Turn, Verdict
+from distlimit_async.calls import Answer, Choice, Keys, Limit, Rank, Receipt, Status, Turn, Verdict
 from distlimit_async.errors import BackendMisconfigured
 from distlimit_async.strategies.base import LAPSE, STAMP
 
-_JUDGED, _ADJUSTED, _DAMAGED, _WRONG_DATES, _OUTDATED = map(int, Sort)
+_JUDGED, _ADJUSTED, _DAMAGED, _WRONG_DATES, _OUTDATED, _SKIPPED = map(int, Sort)
 _from_json = json.JSONDecoder().raw_decode
 
 
@@ -80,7 +82,12 @@ def deliver(
     for request in requests:
         start, sort, limits = end, reply[end], request.codec.limits
         end += 2 * len(limits) if sort >= 0 else 2
-        if sort >= 0:
+        if request.choices:
+            answers, end = _of_choices(request.choices, reply, start)
+        if request.choices and answers:
+            chosen = request.choose(answers)
+            request.codec, result = chosen.counts.plan, chosen.answer
+        elif sort >= 0:
             result = admitted = _Admitted()
             admitted.limits, admitted.fields = limits, reply[start:end]
         elif sort == _JUDGED:
@@ -102,6 +109,20 @@ def deliver(
         receiver.wake(reply[end:])
 
 
+def _of_choices(choices: Sequence[Choice], reply: list[Any], end: int) -> tuple[list[Answer], int]:
+    """The answers of those that were decided, and where the next request's begins."""
+    answers: list[Answer] = []
+    for limits in (choice.counts.limits for choice in choices):
+        start, sort = end, reply[end]
+        end += 2 * len(limits) if sort >= 0 else 2
+        if sort >= 0:
+            answers.append(admitted := _Admitted())
+            admitted.limits, admitted.fields = limits, reply[start:end]
+        elif sort == _JUDGED:
+            answers.append(_verdict(limits, *reply[start + 1]))
+    return answers, end
+
+
 def read_wake_up(message: bytes) -> tuple[bytes, list[int]]:
     """The sender of a published wake-up, and its claims."""
     sender, *words = message.split(b" ")
@@ -117,9 +138,11 @@ def _receipt(limit: Limit, text: bytes) -> Receipt:
 def _verdict(limits: Sequence[Limit], flags: int, turn: Any, *fields: Any) -> Verdict:
     statuses = list(map(Status, limits, fields[0::4], fields[1::4], fields[2::4]))
     verdict = Verdict(statuses, not flags & DENIED, bool(flags & BLOCKED), turn and _turn(*turn))
-    if verdict.allowed:
-        pairs = zip(limits, fields[3::4], strict=True)
-        verdict.receipts = [text and _receipt(limit, text) for limit, text in pairs]
+    if any(lasts := fields[3::4]):
+        verdict.receipts = receipts = []
+        for status, last in zip(statuses, lasts, strict=True):
+            receipts.append(_receipt(status.limit, last) if type(last) is bytes else None)
+            status.rate = last if type(last) is int else None
     return verdict
 
 
@@ -146,7 +169,8 @@ def _result(limit: Limit, change: Change[object], value: Any) -> object:
     if isinstance(change, Read):
         at, text, blocked_until = value
         state = _receipt(limit, text)
-        return Reading(at, limit.strategy.used(state, at), state[LAPSE], blocked_until)
+        used, rate = limit.strategy.used(state, at), limit.strategy.rate(state)
+        return Reading(at, used, state[LAPSE], blocked_until, rate)
     if isinstance(change, Fetch | Put):
         now, text = value
         return Stored(now, _text(text))
