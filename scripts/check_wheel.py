@@ -61,6 +61,8 @@ PROGRAMS = {
         url, command = "sqlite:///cli.db", os.path.join(sys.prefix, "bin", "distlimit")
         options = ["--url", url, "--name", "api", "--rate", "1/hour"]
         subprocess.run([command, "run", "k", *options, "--", "true"], check=True)
+        log = b"time,ip\\nMar 2 2026 10:00,192.0.2.1"
+        subprocess.run([command, "replay", "--rate", "1/hour"], input=log, check=True)
         blocking = Limiter("1/hour", backend_from_url(url), name="api")
     """,
     "django": """

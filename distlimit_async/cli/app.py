@@ -10,6 +10,7 @@ import click
 from distlimit_async.cli import amounts, keys, naming, run, top, usage
 from distlimit_async.cli.doctor.command import doctor
 from distlimit_async.cli.output import say
+from distlimit_async.cli.replay.command import replay
 from distlimit_async.errors import LimiterError
 
 
@@ -27,6 +28,7 @@ from distlimit_async.errors import LimiterError
         top.top,
         run.run,
         doctor,
+        replay,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )

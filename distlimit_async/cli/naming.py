@@ -96,7 +96,7 @@ def _named(given: dict[str, Any]) -> AsyncLimiter:
     missing += ["--rate"] * given.keys().isdisjoint(("rate", "slots"))
     if missing:
         raise click.UsageError(f"give {' and '.join(missing)}, or --limiter MODULE:ATTRIBUTE")
-    strategy = _strategy(given.get("strategy", "sliding-window-log"))
+    strategy = strategy_named(given.get("strategy", "sliding-window-log"))
     return AsyncLimiter(_limits(given), backend, name=given["name"], strategy=strategy)
 
 
@@ -186,7 +186,7 @@ def _limits(given: dict[str, Any]) -> Limits:
     return limits
 
 
-def _strategy(text: str) -> type[Strategy]:
+def strategy_named(text: str) -> type[Strategy]:
     for strategy in STRATEGIES.values():
         if re.sub(r"[-_\s]", "", text).lower() == strategy.__name__.lower():
             return strategy
@@ -197,9 +197,15 @@ def _strategy(text: str) -> type[Strategy]:
 
 
 def _imported(given: dict[str, Any]) -> AsyncLimiter:
-    path = given["limiter"].strip()
     if others := [f"--{name}" for name in given if name != "limiter"]:
         raise click.UsageError(f"--limiter brings its own settings; leave out {', '.join(others)}")
+    found = import_limiter(given["limiter"])
+    backend_of(found)
+    return found
+
+
+def import_limiter(text: str) -> AsyncLimiter:
+    path = text.strip()
     if not re.fullmatch(r"[\w.]+(?<!\.py):[\w.]+", path):
         raise click.UsageError(f"write --limiter like package.module:attribute, not {path!r}")
     sys.path.insert(0, os.getcwd())  # as under `python -m`
@@ -214,7 +220,6 @@ def _imported(given: dict[str, Any]) -> AsyncLimiter:
     if not isinstance(found, AsyncLimiter):
         kind = type(found).__name__
         raise click.UsageError(f"{path} is a {kind}, not an AsyncLimiter or a Limiter")
-    backend_of(found)
     return found
 
 
