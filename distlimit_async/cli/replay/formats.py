@@ -16,6 +16,8 @@ Values = dict[str, str]  # by the field's name
 Record = tuple[Line, Values]
 Parser = Callable[[str], Values | None]
 
+MOST_OTHER_LINES = 100_000  # before a file's first request
+
 _SAMPLE = 1000  # lines
 _SEPARATORS = ",;\t|"
 _W3C_FIELDS = "#Fields:"
@@ -38,15 +40,16 @@ _JSON = json.JSONDecoder(parse_int=str, parse_float=str, strict=False)  # Number
 
 def records(source: Source, lines: Iterator[Line], wanted: Wanted) -> Iterator[Record]:
     """Lines that are no records are reported to `source`."""
-    likely_names: frozenset[str] = frozenset()
-    while sample := [*islice(lines, _SAMPLE)]:
+    likely_names: frozenset[str] = frozenset()  # for the error, if no format fits
+    for passed in range(0, MOST_OTHER_LINES, _SAMPLE):
+        sample = [*islice(lines, _SAMPLE)]
         for index, line in enumerate(sample):
             if line.text.startswith(_W3C_FIELDS):
                 _skip_all(source, (each for each in sample[:index] if each.text[0] != "#"))
                 return _w3c_records(source, chain(sample[index:], lines))
         if parse := _commonest_parser(sample, wanted):
             return _line_records(source, chain(sample, lines), parse)
-        for index, line in enumerate(sample):
+        for index, line in enumerate(() if passed else sample):  # A header is near the top.
             for separator, names in _possible_headers(line.text):
                 fields = choose(wanted, frozenset(names))
                 if separator and is_of_a_request(fields):  # What is above the header is a title.
@@ -58,9 +61,9 @@ def records(source: Source, lines: Iterator[Line], wanted: Wanted) -> Iterator[R
         raise no_field_for(wanted, likely_names)
     if first := source.first_skipped:
         raise Ambiguous(
-            f"line {first.line} is {first.text[:80]!r}, and no line is in the Common or Combined "
-            "format, JSON, W3C, or CSV with a header; if a header has unusual names, give --time "
-            "and --key"
+            f"no format fits the first {source.skipped:,} lines, which begin {first.text[:80]!r}. "
+            "The formats are Common, Combined, JSON lines, W3C, and CSV with a header; if the "
+            "fields have unusual names, give --time and --key"
         )
     return iter(())
 

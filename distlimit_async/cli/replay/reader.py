@@ -171,7 +171,7 @@ class _Reader:
         key, requests = self._options.wanted.key, len(self._columns.times)
         if not requests:
             raise click.UsageError(
-                f"--path and --method leave out all {self._left_out:,} requests"
+                "--path and --method leave out every request"
                 if self._left_out
                 else "the log is empty"
             )
@@ -187,7 +187,7 @@ class _Reader:
         if warning := self._clients.proxy_warning(traffic, self._samples):
             warnings.append(warning)
         if (key := self._options.wanted.key) and self._without_key:
-            warnings.append(f"{self._without_key:,} requests have no {key}, and count by address")
+            warnings.append(f"requests with no {key} count by their address: {self._without_key:,}")
         if len(services := sorted(filter(None, self._services))) > 1:
             warnings.append(
                 f"the requests are from the services {', '.join(services)}; if one passes its "

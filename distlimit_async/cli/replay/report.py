@@ -84,8 +84,10 @@ def as_json(
 
 def as_text(log: Log, outcomes: Sequence[Outcome], top: int) -> Iterator[RenderableType]:
     traffic, timeline = log.traffic, _Timeline(log.traffic.times)
+    requests = _counted(len(traffic), "request")
+    clients = _counted(len(traffic.client_names), "client")
     yield Text(
-        f"{len(traffic):,} requests from {len(traffic.client_names):,} clients, "
+        f"{requests} from {clients}, "
         f"{_moment(timeline.first):%Y-%m-%d %H:%M:%S} to {output.instant(_moment(timeline.last))}"
     )
     if log.left_out:
@@ -96,9 +98,9 @@ def as_text(log: Log, outcomes: Sequence[Outcome], top: int) -> Iterator[Rendera
         yield Text(f"  {shown(first.text)}", "dim")
     yield from (Text(), _comparison(traffic, outcomes), Text(), _chart(traffic, outcomes, timeline))
     for each in outcomes:
-        if clients := _refused_most(traffic, each, top):
+        if refused_most := _refused_most(traffic, each, top):
             yield Text(f"\nRefused most by {shown(each.candidate.label)}", "bold")
-            yield _clients_table(clients)
+            yield _clients_table(refused_most)
 
 
 def suggestions(rates: Sequence[str], share: Fraction, strategy: type[Strategy]) -> Text:
@@ -173,6 +175,10 @@ def _clients_table(clients: Sequence[_Client]) -> Table:
         refused = _part(each.refused, each.requests)
         table.add_row(Text(_cut(each.client)), f"{each.requests:,}", refused, Text(paths))
     return table
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def _part(count: int, whole: int) -> str:
