@@ -1,6 +1,6 @@
 """A call, and a backend's answer to it. Every time is in whole microseconds.
 
-Count, claim, booking and receipt are defined in the glossary of docs/reference.md.
+Count, claim, booking and receipt are defined in docs/architecture.md.
 """
 
 import hashlib

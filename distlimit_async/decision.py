@@ -50,10 +50,10 @@ class Decision:
     _answer: Answer
     _key: Key
 
-    def __init__(self, limits: Sequence[Limit], pickled: Sequence[Any], key: Key = "") -> None:
-        """Load a pickle: the flags, then each limit's wait, remaining, reset and rate."""
+    def __init__(self, limits: Sequence[Limit], pickled: Sequence[Any]) -> None:
+        """Load a pickle: the flags; each limit's wait, remaining, reset and rate; and any key."""
         flags, *figures = pickled
-        self._key = key
+        self._key = figures.pop() if len(figures) % 4 else ""
         self._answer = Verdict(
             statuses=list(map(Status, limits, *(figures[n::4] for n in range(4)))),
             allowed=not flags & _DENIED,
@@ -66,7 +66,7 @@ class Decision:
         answer, figures = self._answer, [self._flags()]
         for index, each in enumerate(statuses := answer.statuses):
             figures += each.wait, each.remaining, each.reset, answer.rate(index, each) or 0
-        return Decision, (tuple(each.limit for each in statuses), tuple(figures), self.key)
+        return Decision, (tuple(each.limit for each in statuses), (*figures, self.key))
 
     def __bool__(self) -> bool:
         return self._answer.allowed

@@ -4,6 +4,7 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields
+from typing import cast
 
 from distlimit_async._core.interrupts import raise_if_interrupt
 from distlimit_async._engine.thresholds import Shares, levels_for
@@ -29,11 +30,19 @@ _set_limiter, _set_key, _set_decision, _set_seconds = (
 )
 
 
-class KeepsSeries(ABC):
-    """An observer whose figures for a limiter must read 0 before anything has happened."""
+class Meter(ABC):
+    """An observer that keeps figures. They read 0 before anything has happened.
+
+    It is told of a plain admission with no event, which takes a third of a decision to make.
+    """
+
+    _needs_events: bool
 
     @abstractmethod
     def _start_series(self, limiter: str, limits: Iterable[str]) -> None: ...
+
+    @abstractmethod
+    def _decided(self, limiter: str, limit: str, outcome: str, seconds: float | None) -> None: ...
 
 
 def publish(observers: Sequence[Observer], event: Event) -> None:
@@ -42,8 +51,12 @@ def publish(observers: Sequence[Observer], event: Event) -> None:
         try:
             observer(event)
         except Exception as error:
-            raise_if_interrupt(error)
-            _log.exception("observer %r failed on %s", observer, type(event).__name__)
+            _log_failure(observer, type(event), error)
+
+
+def _log_failure(observer: object, kind: type[Event], error: Exception) -> None:
+    raise_if_interrupt(error)
+    _log.exception("observer %r failed on %s", observer, kind.__name__)
 
 
 def _kind_of(verdict: Verdict) -> type[Decided]:
@@ -60,9 +73,10 @@ class Reporter:
     ) -> None:
         self.name, self.observers, self._limits = limits[0].namespace, observers, limits
         self._levels = levels_for(limits, warn_at) if observers else {}
-        for observer in observers:
-            if isinstance(observer, KeepsSeries):
-                observer._start_series(self.name, [limit.name for limit in limits])
+        self._meters = [cast(Meter, each) for each in observers if isinstance(each, Meter)]
+        self._needs_events = len(observers) > sum(not m._needs_events for m in self._meters)
+        for meter in self._meters:
+            meter._start_series(self.name, [limit.name for limit in limits])
 
     def publish(self, event: Event) -> None:
         publish(self.observers, event)
@@ -72,12 +86,20 @@ class Reporter:
     ) -> None:
         """`seconds` is how long the call's first answer took, if it had one before any wait."""
         kind = _kind_of(answer) if isinstance(answer, Verdict) else Allowed
-        event = object.__new__(kind)
-        _set_limiter(event, self.name)
-        _set_key(event, call.key)
-        _set_decision(event, decision)
-        _set_seconds(event, seconds)
-        publish(self.observers, event)
+        if self._needs_events or kind is not Allowed:
+            event = object.__new__(kind)
+            _set_limiter(event, self.name)
+            _set_key(event, call.key)
+            _set_decision(event, decision)
+            _set_seconds(event, seconds)
+            publish(self.observers, event)
+        else:
+            limit, _ = answer.scarcest()
+            for meter in self._meters:
+                try:
+                    meter._decided(self.name, limit.name, "allowed", seconds)
+                except Exception as error:
+                    _log_failure(meter, kind, error)
         if self._levels and kind is Allowed:
             self._admitted(call, answer)
 

@@ -81,7 +81,7 @@ def options(command: F) -> F:
 
 def limiter(*, may_create_file: bool = False) -> AsyncLimiter:
     """The limiter that the options name. Its backend is one that processes share."""
-    found = _named(_given())
+    found = _named(given_options())
     backend = found.backend
     if isinstance(backend, SQLiteBackend) and not (may_create_file or os.path.exists(backend.path)):
         raise click.UsageError(f"there is no file {backend.path!r}; only `run` would create one")
@@ -102,7 +102,7 @@ def _named(given: dict[str, Any]) -> AsyncLimiter:
 
 def store() -> tuple[Backend, str | None, list[Strategy]]:
     """The backend, and whatever is given of a limiter's name and limits."""
-    given = _given()
+    given = given_options()
     if "limiter" in given:
         found = _imported(given)
         return found.backend, found.name, [*found.limits.values()]
@@ -135,7 +135,7 @@ def complete(backend: Backend, work: Coroutine[Any, Any, T]) -> T:
     return asyncio.run(then_close())
 
 
-def _given() -> dict[str, Any]:
+def given_options() -> dict[str, Any]:
     given: dict[str, Any] = click.get_current_context().meta.setdefault(__name__, {})
     return given
 

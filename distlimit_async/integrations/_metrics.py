@@ -5,10 +5,9 @@ from abc import abstractmethod
 from collections.abc import Iterable
 
 from distlimit_async._core.forks import restart_after_fork
-from distlimit_async._engine.reporter import KeepsSeries
+from distlimit_async._engine.reporter import Meter
 from distlimit_async.decision import Decision
 from distlimit_async.events import (
-    Allowed,
     Decided,
     Event,
     LeaseLost,
@@ -44,10 +43,11 @@ def _outcome(decision: Decision) -> str:
     return "blocked" if decision.blocked else "denied"
 
 
-class MetricsObserver(KeepsSeries):
+class MetricsObserver(Meter):
     """Turns events into measurements. One can serve any number of limiters."""
 
     def __init__(self) -> None:
+        self._needs_events = type(self).__call__ is not MetricsObserver.__call__
         self._down: dict[str, bool] = {}
         self._started: set[tuple[str, str]] = set()
         self._start_afresh()
@@ -59,8 +59,7 @@ class MetricsObserver(KeepsSeries):
             self._start_series(limiter, event.decision.limits if isinstance(event, Decided) else ())
         if isinstance(event, Decided):
             decision = event.decision
-            outcome = "allowed" if type(event) is Allowed else _outcome(decision)
-            self._decided(limiter, decision.limit_name, outcome, event.backend_seconds)
+            self._decided(limiter, decision.limit_name, _outcome(decision), event.backend_seconds)
         elif isinstance(event, Queued):
             self._add_waiters(limiter, 1)
             self._add_to_queue(limiter, event.priority, 1)
@@ -91,9 +90,6 @@ class MetricsObserver(KeepsSeries):
 
     @abstractmethod
     def _start_decisions(self, limiter: str, limit: str, outcome: str) -> None: ...
-
-    @abstractmethod
-    def _decided(self, limiter: str, limit: str, outcome: str, seconds: float | None) -> None: ...
 
     @abstractmethod
     def _waited(self, limiter: str, priority: int, outcome: str, seconds: float) -> None: ...

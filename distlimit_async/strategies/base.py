@@ -1,4 +1,26 @@
-"""The interface between an algorithm and the backends that run it."""
+"""The interface between an algorithm and the backends that run it.
+
+A subclass sets `code`, `blank` and `lua`. Its fields are whole numbers from 0 to below 2^53, and
+hold what was used, since limiters with different amounts share a state. Any cost up to `capacity`
+must fit a fresh state. Cap what can pile up, as `MAX_USED` and `CENTURY` do.
+
+A constructor takes options as keywords after `(limit, period)`. It sets attributes with `_set`,
+records each keyword in `options`, and adds to `shape`, after a `-`, each that is not an amount.
+
+The Lua twin is Lua 5.1, with no global variables. It changes the state, a table, in place:
+
+    return function(limit, span)                         -- of `arguments`
+      local twin = { fields = 1 }                        -- the length of `blank`
+      function twin.check(s, now, cost, ahead) ... end   -- returns wait, remaining
+      function twin.charge(s, now, cost) ... end         -- returns remaining
+      function twin.refund(s, now, cost) ... end
+      return twin
+    end
+
+It also has `settle`, `used`, `shortfall` and `backdate` if the class overrides them. It can use
+SECOND, CENTURY, MAX_USED, WRAP, and all of backends/redis/script/helpers.lua. A syntax error in it
+fails every limiter that uses it; an error as it runs fails that call alone.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -35,7 +57,7 @@ def read_lua(*names: str) -> str:
 class Strategy(ABC):
     """An algorithm with its numbers: a frozen value with pure functions over a key's state.
 
-    Subclassing is provisional; docs/contributing.md describes it. Its methods take and return
+    Subclassing is provisional; this module describes it. Its methods take and return
     times in whole microseconds.
 
     Attributes:

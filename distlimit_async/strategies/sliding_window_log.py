@@ -89,7 +89,8 @@ class SlidingWindowLog(Strategy):
         return ledger.state()
 
     def used(self, state: State, now: int) -> int:
-        return Ledger(state, now).used
+        _, lapse, _, used, spread, _, _, _, _, _ = state
+        return int(used) if lapse - spread > now else Ledger(state, now).used
 
     def shortfall(self, state: State, now: int, reported: int, receipt: State) -> int:
         # A receipt has no entries. The running totals tell how much of its usage has gone since.

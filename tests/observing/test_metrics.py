@@ -223,3 +223,21 @@ async def test_slots_in_use_and_lost_leases(metrics):
             assert figures() == [2, 1]
         assert figures() == [2, 1]
     assert figures() == [0, 1]
+
+
+async def test_a_subclass_that_reads_events_gets_every_admission():
+    class Logging(PrometheusObserver):
+        def __call__(self, event):
+            keys.append(event.key)
+            super().__call__(event)
+
+    keys, metrics = [], Prometheus()
+    await AsyncLimiter("9/hour", name="api", observers=[Logging(metrics.registry)]).acquire("ada")
+    assert (keys, decisions(metrics)) == (["ada"], {"api 1h allowed": 1})
+
+
+async def test_metrics_that_fail_harm_no_call(metrics, monkeypatch, caplog):
+    limiter = AsyncLimiter("9/hour", observers=[observer := metrics.observer()])
+    monkeypatch.setattr(observer, "_decided", lambda *_: 1 / 0)
+    assert await limiter.try_acquire()
+    assert "failed on Allowed" in caplog.text

@@ -68,3 +68,9 @@ async def test_a_loaded_strategy_limits_like_a_new_one(
                 assert decision == await new.try_acquire("new", cost=cost), kind
                 assert await new.peek("old") == await old.peek("new"), kind  # They share counts.
                 clock.advance(decision.retry_after or 1.5)
+
+
+@pytest.mark.parametrize("key", ["ada", {"user": "ada"}])
+async def test_a_decision_keeps_its_key(key):
+    decision = await AsyncLimiter({"user": "1/hour"}).try_acquire(key)
+    assert pickle.loads(pickle.dumps(decision)).key == key

@@ -12,6 +12,7 @@ from distlimit_async import (
     CalendarWindow,
     Concurrency,
     CostTooLarge,
+    LearnedRate,
     Limiter,
     RedisBackend,
     TokenBucket,
@@ -125,3 +126,8 @@ def test_no_leaky_bucket_admits_two_requests_at_once(replay):
 def test_slots_cannot_be_replayed(replay, as_option):
     for args in ("--slots", "3"), as_option(AsyncLimiter(["5/s", Concurrency(3)])):
         assert "slots cannot be replayed without durations" in replay.error("", *args)
+
+
+def test_a_learned_rate_cannot_be_replayed(replay, as_option):
+    option = as_option(AsyncLimiter(LearnedRate(2, 1)))
+    assert "a LearnedRate cannot be replayed" in replay.error("", *option)

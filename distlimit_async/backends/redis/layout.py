@@ -11,7 +11,29 @@
     PREFIX:v1:{NAME:KEY}:RECORD         a record, such as an override: see _core/records.py
 
 The braces keep all that belongs to one key in one hash slot. Whatever would break the pattern
-is percent-encoded, so different texts never meet in one name.
+is percent-encoded, so different texts never meet in one name. A KEY of over 200 characters is `%#`
+and its SHA-256 in hex, and the limiter's own record has the KEY `%#`. Every key but a lasting
+override has a TTL, which ends about 2 s after it lapses, or 60 s under a clock of the user's.
+
+Times are microseconds since the epoch. A block holds its end. A count is a JSON array of whole
+numbers: when it was written, how long after that it lapses, its generation, and these fields:
+
+    tb-1m, tb-1m-step        tokens used, progress towards the next, a running total of charges
+    lb-1m                    none: it lapses when the outlet is free
+    fw-1m, fw-1m-first       the count
+    cw-month-UTC@31T093000   the count; an anchor is its ISO weekday, DD or MMDD, and its time
+    sc-1m                    the current and the previous count
+    sl-1m, sl-1m-SEGMENTS    the usage, and five numbers that index its entries: see ledger.py
+    cc-1m                    the same, of a log whose entries are leases
+    lr-1m                    those of a `Pace`: see learning.py
+
+While calls wait, there follows 1 if its last write is a booking, or else 0; and if it has a queue,
+2000000000000, 0, the queue's expiry and 1000000000. Any further numbers, in fours, are passed over.
+
+A log's list has `expiry total` for each entry, and a third number once it has been settled.
+script/queue.lua gives a queue's fields. A share has an expiry, a tag and the count's virtual time.
+A ticket's record has its expiry and then, for each charge, what it still holds and the count as it
+left it. Wake-ups are published on PREFIX:v1:wake, as the sender's name and the ids of claims.
 """
 
 import re

@@ -9,7 +9,9 @@
     NAME|KEY|RECORD                               a record: see _core/records.py
     version                                       the schema's version, in every version
 
-Ids are printable ASCII and need no escape in JSON, so any key suits any database's encoding.
+Ids are printable ASCII and need no escape in JSON, so any key suits any database's encoding. In
+PostgreSQL a row also has `lock`, the advisory lock that guards it: the CRC-32 of NAME|KEY modulo
+4,096. A release refuses a table whose version is newer than its own.
 """
 
 import hashlib

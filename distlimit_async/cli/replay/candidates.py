@@ -33,6 +33,11 @@ def of_limiter(path: str, has_cost: bool, costly_limit: str | None) -> Candidate
     for name, strategy in policy.strategies.items():
         if strategy.is_leased:
             raise click.UsageError(f"{path} has the limit {name!r}, and {NO_SLOTS}")
+        if strategy.is_learned:
+            raise click.UsageError(
+                f"{path} has the limit {name!r}, and a LearnedRate cannot be replayed: it learns "
+                "from another server's refusals, which a log does not have"
+            )
     if costly_limit and costly_limit not in policy.strategies:
         raise policy.unknown(costly_limit, "option --cost")
     if has_cost and not costly_limit and policy.named and len(policy.limits) > 1:

@@ -9,12 +9,12 @@ from distlimit_async.cli.replay.formats import Values
 from distlimit_async.cli.replay.source import Ambiguous
 from distlimit_async.cli.replay.traffic import Traffic, highest
 from distlimit_async.integrations._http.address import (
-    _INTERNAL,
+    INTERNAL,
     UNIX,
     Proxies,
-    _address,
-    _is_internal,
     address_key,
+    is_internal,
+    parse_address,
 )
 
 MOST_CLIENTS = 2_000_000
@@ -28,7 +28,7 @@ class Clients:
     """Numbers the clients from 0, as they appear."""
 
     def __init__(self, trusted_proxies: Sequence[str]) -> None:
-        trusted = [UNIX, *map(str, _INTERNAL), *trusted_proxies]
+        trusted = [UNIX, *map(str, INTERNAL), *trusted_proxies]
         self._listed = Proxies(trusted, "x-forwarded-for")
         self._forwarded = Proxies(trusted, "forwarded")
         self.numbers: dict[str, int] = {}
@@ -65,10 +65,10 @@ class Clients:
         for values in samples:
             for name, text in values.items():
                 host = self._host(text)
-                if _address(host) and ("forwarded" in name.lower() or not _is_internal(host)):
+                if parse_address(host) and ("forwarded" in name.lower() or not is_internal(host)):
                     found[name].add(host)
         return max(sorted(found), key=lambda name: len(found[name]), default=None)
 
 
 def _is_private(key: str) -> bool:
-    return key in _LOCAL or _is_internal(key.removesuffix("/64"))
+    return key in _LOCAL or is_internal(key.removesuffix("/64"))

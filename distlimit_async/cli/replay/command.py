@@ -135,7 +135,7 @@ def replay(
     except ModuleNotFoundError as error:
         raise output.Failure(f'replay needs {error.name}: pip install ".[cli]"') from None
 
-    earlier = naming._given()  # the options before the command's name
+    earlier = naming.given_options()  # the options before the command's name
     if slots or "slots" in earlier:
         raise click.UsageError(f"{candidates.NO_SLOTS}; give --rate instead")
     factory = naming.strategy_named(strategy or earlier.get("strategy", "sliding-window-log"))

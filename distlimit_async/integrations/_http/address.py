@@ -36,7 +36,7 @@ _IPV4_PREFIXES = [IPv6Network(each) for each in ("64:ff9b::/96", "::ffff:0:0:0/9
 _LOCAL_NAT64 = IPv6Network("64:ff9b:1::/48")  # Its operator chooses the layout (RFC 8215).
 
 # Where proxies are. Python's `is_private` also has the networks that are kept for documentation.
-_INTERNAL = [
+INTERNAL = [
     ip_network(each)
     for each in (
         *("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10", "169.254.0.0/16"),
@@ -70,19 +70,19 @@ class Proxies:
         host = peer
         if self and self._trusts(host):
             for hop in self._hops_from_the_right(read_header(self.header) or ""):
-                if (address := _address(hop)) is None:
+                if (address := parse_address(hop)) is None:
                     break  # Nothing beyond an unreadable hop is vouched for.
                 host = str(address)
                 if not self._trusts(host):
                     break
-        elif not self._has_warned and _is_internal(peer) and (value := read_header(self.header)):
+        elif not self._has_warned and is_internal(peer) and (value := read_header(self.header)):
             self._warn_of(peer, value)
         return host
 
     def _warn_of(self, peer: str, header_value: str) -> None:
         # A server that has read the header itself gives one of its hops as the peer.
-        if peer == UNIX or _address(peer) not in map(
-            _address, self._hops_from_the_right(header_value)
+        if peer == UNIX or parse_address(peer) not in map(
+            parse_address, self._hops_from_the_right(header_value)
         ):
             self._has_warned = True
             _log.warning(
@@ -94,7 +94,7 @@ class Proxies:
     def _trusts(self, host: str) -> bool:
         if host == UNIX:
             return self._unix
-        address = _address(host)
+        address = parse_address(host)
         return address is not None and any(address in network for network in self._networks)
 
     def _hops_from_the_right(self, value: str) -> Iterator[str]:
@@ -110,7 +110,7 @@ class Proxies:
 @lru_cache(maxsize=4096)
 def address_key(host: str) -> str:
     """One key for each subscriber: an IPv4 address, or an IPv6 /64."""
-    address = _address(host)
+    address = parse_address(host)
     if not isinstance(address, IPv6Address):
         return str(address or host)
     if (embedded := _embedded_ipv4(address)) is not None:
@@ -121,9 +121,9 @@ def address_key(host: str) -> str:
 
 
 @lru_cache(maxsize=4096)
-def _is_internal(host: str) -> bool:
-    address = _address(host)
-    return any(address in network for network in _INTERNAL) if address else host == UNIX
+def is_internal(host: str) -> bool:
+    address = parse_address(host)
+    return any(address in network for network in INTERNAL) if address else host == UNIX
 
 
 def _embedded_ipv4(address: IPv6Address) -> IPv4Address | None:
@@ -162,7 +162,7 @@ def _network(name: str) -> Network:
     return network
 
 
-def _address(text: str) -> Address | None:
+def parse_address(text: str) -> Address | None:
     """Read an address, with or without brackets and a port."""
     text = text.strip()
     for candidate in text, _PORT.sub("", text):

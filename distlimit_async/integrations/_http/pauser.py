@@ -10,11 +10,10 @@ from collections.abc import Collection, Mapping
 
 from distlimit_async import BackendUnavailable
 from distlimit_async._core.changes import Read, Reading
+from distlimit_async.calls import Key
 from distlimit_async.integrations._http.feedback import check_limit_name
 from distlimit_async.integrations._http.runners import AnyLimiter, Runner
 from distlimit_async.units import DAY, FOREVER, SECOND, Duration, microseconds
-
-Key = str | Mapping[str, str]
 
 _LONGEST_PAUSE = DAY / SECOND
 _MOST_STREAKS = 10_000

@@ -38,7 +38,7 @@ class _UsualFollower(Follower):
         return []
 
     def _is_named(self, quota: Quota, theirs: str) -> bool:
-        return _AROUND_A_NAME.sub("", quota.name) == theirs
+        return _usual_name(quota) == theirs
 
 
 class _TokenSettler(Settler):
@@ -110,8 +110,12 @@ class ModelPacer(Pacer):
         return body
 
 
+def _usual_name(quota: Quota) -> str:
+    return _AROUND_A_NAME.sub("", quota.name)
+
+
 def _named(head: Head, theirs: str) -> list[Quota]:
-    return [quota for quota in head.quotas if _AROUND_A_NAME.sub("", quota.name) == theirs]
+    return [quota for quota in head.quotas if _usual_name(quota) == theirs]
 
 
 def _tokens_in(response: Any) -> Tokens | None:

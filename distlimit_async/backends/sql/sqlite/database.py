@@ -13,7 +13,6 @@ from _thread import RLock
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from enum import Enum, auto
-from functools import cache
 from itertools import chain
 from weakref import finalize
 
@@ -25,39 +24,12 @@ from distlimit_async._core.weak_set import WeakSet
 from distlimit_async.backends.sql import schema
 from distlimit_async.backends.sql.batch import Batch
 from distlimit_async.backends.sql.database import Database, KnownRows, Sweeper
-from distlimit_async.backends.sql.listing import PAGE_ROWS
+from distlimit_async.backends.sql.sqlite import statements
 from distlimit_async.backends.sql.sqlite.files import OpenFile, remove_stray_log
 from distlimit_async.backends.sql.steps import OFF_THE_LOOP, Pause, Steps
 from distlimit_async.errors import BackendMisconfigured, BackendUnavailable, LimiterError
 
-OLDEST = (3, 24)  # the first with ON CONFLICT
-
-CREATE = (
-    """CREATE TABLE distlimit (
-    id TEXT PRIMARY KEY,
-    value TEXT NOT NULL,
-    expires_at INTEGER NOT NULL
-) WITHOUT ROWID""",
-    "CREATE INDEX distlimit_expires_at ON distlimit (expires_at)",
-)
-
-# Each statement takes one step, whatever the batch. Every step lets go of the interpreter's lock,
-# which a busy thread may then keep for 5 ms while this one holds the file's.
-_LOAD = """SELECT CAST(json_group_object(stored.id, CAST(stored.value AS TEXT)) AS BLOB)
-FROM json_each(?) AS wanted CROSS JOIN distlimit AS stored ON stored.id = wanted.value"""
-# To set the expiry, even to what it is, would write a page of the index too.
-_UPDATE = "UPDATE distlimit SET value = ? WHERE id = ? AND expires_at = ?"
-_SWEEP = """DELETE FROM distlimit
-WHERE id IN (SELECT id FROM distlimit WHERE expires_at < ? ORDER BY expires_at LIMIT ?)"""
-_LIST = f"""SELECT json_group_array(json_array(id, expires_at)) FROM (
-    SELECT id, expires_at FROM distlimit WHERE id > ? AND id < ? ORDER BY id LIMIT {PAGE_ROWS}
-)"""
-_ERASE = "DELETE FROM distlimit WHERE id > ? AND id < ?"
-_REWRITE_VERSION = "REPLACE INTO distlimit SELECT * FROM distlimit WHERE id = 'version'"
-_MOST_ROWS = 64  # in one statement
-
 _CHECKPOINT_ROWS = 4_000  # are written between two checkpoints
-_WAL_BYTES = 32 * 2**20  # A write-ahead log that has grown beyond this is cut back.
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.001, 0.01  # seconds between tries for the lock
 
 _REMEDIES = {
@@ -198,28 +170,31 @@ class SQLite(Database):
         for span in batch.spans:
             if span.erases:
                 known.clear()
-                cursor.execute(_ERASE, (span.after, span.before))
+                cursor.execute(statements.ERASE, (span.after, span.before))
             else:
-                (found,) = cursor.execute(_LIST, (span.after, span.before)).fetchone()
+                (found,) = cursor.execute(statements.LIST, (span.after, span.before)).fetchone()
                 span.found = json.loads(found)
         while True:
             if missing := [row_id for row_id in batch.ids if row_id not in known]:
                 ids = '["' + '","'.join(missing) + '"]'
-                (found,) = cursor.execute(_LOAD, (ids,)).fetchone()
+                (found,) = cursor.execute(statements.LOAD, (ids,)).fetchone()
                 known.update(schema.texts_of(missing, found))
             if batch.run(known, now):
                 break
         if not (rows := batch.rows):
             return
         row_id, value, expires_at = rows[0]
-        if len(rows) > 1 or not cursor.execute(_UPDATE, (value, row_id, expires_at)).rowcount:
-            for start in range(0, len(rows), _MOST_ROWS):
-                part = rows[start : start + _MOST_ROWS]
-                cursor.execute(_upsert(len(part)), tuple(chain.from_iterable(part)))
+        if (
+            len(rows) > 1
+            or not cursor.execute(statements.UPDATE, (value, row_id, expires_at)).rowcount
+        ):
+            for start in range(0, len(rows), statements.MOST_ROWS):
+                part = rows[start : start + statements.MOST_ROWS]
+                cursor.execute(statements.upsert(len(part)), tuple(chain.from_iterable(part)))
         known.learn_from(batch)
         self._since_checkpoint += len(rows)
         if sweep := self._sweeper.after(batch):
-            cursor.execute(_SWEEP, sweep)
+            cursor.execute(statements.SWEEP, sweep)
             assert self._file is not None
             self._file.mark_log()
 
@@ -238,14 +213,14 @@ class SQLite(Database):
             self._checkpoint()
 
     def _connect(self) -> None:
-        if sqlite3.sqlite_version_info < OLDEST:
+        if sqlite3.sqlite_version_info < statements.OLDEST:
             raise BackendMisconfigured(f"SQLite {sqlite3.sqlite_version} is older than 3.24")
         if not os.path.isdir(folder := os.path.dirname(self._path)):
             raise BackendMisconfigured(f"cannot open {self.name}: there is no folder {folder}")
         remove_stray_log(self._path)
         connection = self._new_connection()
         try:
-            self._set_up(connection)
+            statements.set_up(connection, self.name)
             file = OpenFile(self._path)
             finalizer = finalize(self, _close, connection, file)
         except BaseException:
@@ -254,31 +229,13 @@ class SQLite(Database):
         finalizer.atexit = False  # The calls that are made at exit still need it.
         self._connection, self._file, self._finalizer = connection, file, finalizer
         self._data_version = 0
-        if file.log_size() > _WAL_BYTES:  # Short-lived processes each write too little to owe one.
+        if (
+            file.log_size() > statements.WAL_BYTES
+        ):  # Short-lived processes each write too little to owe one.
             self._since_checkpoint = _CHECKPOINT_ROWS
 
     def _new_connection(self) -> sqlite3.Connection:
         return sqlite3.connect(self._path, timeout=0, isolation_level=None, check_same_thread=False)
-
-    def _set_up(self, connection: sqlite3.Connection) -> None:
-        connection.execute("PRAGMA journal_mode = WAL")
-        connection.execute("PRAGMA synchronous = NORMAL")
-        connection.execute("PRAGMA wal_autocheckpoint = 0")
-        connection.execute(f"PRAGMA journal_size_limit = {_WAL_BYTES}")
-        connection.execute("BEGIN IMMEDIATE")
-        if not connection.execute("PRAGMA table_info(distlimit)").fetchall():
-            for statement in CREATE:
-                connection.execute(statement)
-        query = "SELECT value FROM distlimit WHERE id = 'version'"
-        if row := connection.execute(query).fetchone():
-            schema.check_version(row[0], self.name)
-        # This also proves that the table can be written, and has the columns.
-        connection.execute(
-            f"REPLACE INTO distlimit (id, value, expires_at) VALUES {schema.VERSION_ROW}"
-        )
-        connection.execute(f"EXPLAIN {_upsert(1)}", ("", "", 0))
-        connection.execute(_LOAD, ("[]",)).fetchall()
-        connection.execute("COMMIT")
 
     def _checkpoint(self) -> None:
         """Copy the write-ahead log into the file, and start it again.
@@ -294,7 +251,7 @@ class SQLite(Database):
             self._connection.execute("PRAGMA wal_checkpoint(PASSIVE)")
         self._file.mark_log()
         # The first write to a new log syncs its header, which is better done here.
-        self._connection.execute(_REWRITE_VERSION)
+        self._connection.execute(statements.REWRITE_VERSION)
 
     def _disconnect(self) -> None:
         connection, file, finalizer = self._connection, self._file, self._finalizer
@@ -324,14 +281,6 @@ class SQLite(Database):
 def _code_of(error: BaseException) -> int:
     """SQLite's primary result code, or 0 for an error that has none."""
     return getattr(error, "sqlite_errorcode", 0) & 0xFF
-
-
-@cache
-def _upsert(rows: int) -> str:
-    return (
-        f"INSERT INTO distlimit (id, value, expires_at) VALUES {', '.join(['(?, ?, ?)'] * rows)} "
-        "ON CONFLICT (id) DO UPDATE SET value = excluded.value, expires_at = excluded.expires_at"
-    )
 
 
 def _close(connection: sqlite3.Connection, file: OpenFile) -> None:
