@@ -15,7 +15,14 @@ from celery import Celery
 from celery.contrib.testing.worker import start_worker
 from flask import Flask
 
-from distlimit_async import Limiter, MemoryBackend, RedisBackend
+from distlimit_async import (
+    BackendUnavailable,
+    Limiter,
+    MemoryBackend,
+    RateLimitExceeded,
+    RedisBackend,
+    TokenBucket,
+)
 from distlimit_async.integrations.flask import rate_limit
 
 URL = sys.argv[1] if len(sys.argv) > 1 else None
@@ -23,6 +30,9 @@ RUN = uuid.uuid4().hex[:8]  # Each run starts with fresh counts and its own queu
 
 backend = RedisBackend(URL) if URL else MemoryBackend()
 labels = Limiter("3 per 3 seconds", backend, name=f"labels-{RUN}")
+LONGEST = 1800  # seconds to put a task off for: half of the broker's visibility timeout
+# Denied tasks take places in this line, so that they come back one by one, at the rate.
+line = Limiter(TokenBucket(3, 3, burst=LONGEST), backend, name=f"line-{RUN}")
 
 site = Flask(__name__)
 jobs = Celery(broker=URL or "memory://")
@@ -37,13 +47,15 @@ def print_one_label(shop):
     return {"printed": shop}
 
 
-@jobs.task(bind=True, max_retries=None)
+@jobs.task(bind=True, max_retries=None, autoretry_for=[BackendUnavailable], retry_backoff=True)
 def print_label(task, shop):
-    decision = labels.try_acquire(shop)
-    if not decision:
+    try:
+        labels.acquire(shop, max_wait=0.2)
+    except RateLimitExceeded as denial:
         log.put(f"worker: {shop} must wait")
         # Go back to the queue rather than sleep, so that the worker is free for other shops.
-        raise task.retry(countdown=decision.retry_after)
+        behind_others = line.try_acquire(shop).reset_after
+        raise task.retry(countdown=min(denial.retry_after + behind_others, LONGEST)) from None
     log.put(f"worker: printed for {shop}")
 
 

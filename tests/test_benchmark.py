@@ -2,27 +2,17 @@
 
 import pytest
 
-from scripts.benchmark import (
-    fairness,
-    far_turns,
-    fleet,
-    overrides,
-    release,
-    report,
-    slots,
-    sql,
-    waiting,
-    workloads,
-)
+from scripts.benchmark import fairness, fleet, overrides, report, slots, waiting, workloads
 from scripts.benchmark.__main__ import SECTIONS, main
-from scripts.benchmark.contenders import OURS, Rule, released
-from scripts.benchmark.lone import lone
+from scripts.benchmark.contenders import OURS, Rule
 from scripts.benchmark.race import Options, race
 from scripts.benchmark.rules import RULES, rules
 from scripts.benchmark.speed import speed
-from scripts.benchmark.tiers import tiers
+from scripts.benchmark.verbs import USES, lone_use
 
-QUICK = Options(rounds=1, seconds=0.02, algorithms=["token"], cases=["64", "process"], alone=True)
+QUICK = Options(
+    rounds=1, seconds=0.02, algorithms=["token"], cases=["tasks", "process"], alone=True
+)
 
 
 def rows_of(table):
@@ -40,29 +30,22 @@ def all_positive(table, *titles):
 
 
 def test_the_speed_section_gives_a_row_for_each_case(redis_url):
-    rates, _, costs = speed(redis_url, QUICK)
-    assert column(rates, "Case") == column(costs, "Case") == ["Redis, 64 tasks", "In process"]
-    assert all_positive(rates, "Decisions/s")
-
-
-def test_the_blocking_section_gives_a_row_for_each_case(redis_url):
-    [rates] = SECTIONS["blocking"](redis_url, QUICK._replace(cases=["32", "process"]))
-    assert column(rates, "Case") == ["Redis, 32 threads", "In process"]
-    assert all_positive(rates, "Decisions/s")
+    [rates] = speed(redis_url, QUICK._replace(cases=["tasks", "threads", "process"]))
+    assert column(rates, "Case") == ["Redis, 64 tasks", "Redis, 32 threads", "In process, async"]
+    assert all_positive(rates, "TokenBucket")
 
 
 def test_the_small_section_gives_a_row_for_each_algorithm_that_has_a_peer(redis_url):
     [rates] = SECTIONS["small"](redis_url, QUICK._replace(algorithms=["token", "log"]))
     assert column(rates, "Algorithm") == ["TokenBucket"]
-    assert all_positive(rates, "Decisions/s")
+    assert all_positive(rates, "In process, blocking")
 
 
-def test_the_sql_scale_section_compares_two_sizes_on_each_store(redis_url, monkeypatch):
-    monkeypatch.setattr(sql, "SIZES", {"Keys": (False, 10, 100), "Entries": (True, 5, 40)})
-    [rates, _] = sql.sql_scale(redis_url, QUICK)
-    assert column(rates, "Store") == ["SQLite"] * 2 + ["PostgreSQL"] * 2
-    assert column(rates, "Many") == ["100", "40"] * 2
-    assert all_positive(rates, "Decisions/s with few", "With many")
+@pytest.mark.parametrize("sync", [False, True])
+@pytest.mark.parametrize("use", USES)
+async def test_each_use_that_is_timed_works(use, sync):
+    calls = await lone_use(Rule("token", 10, 3_600), None, use=use, sync=sync)
+    assert await calls.decide("ada")
 
 
 def test_the_overrides_section_times_calls_and_scans(redis_url, monkeypatch):
@@ -73,23 +56,22 @@ def test_the_overrides_section_times_calls_and_scans(redis_url, monkeypatch):
     assert column(scans, "A scan of 3,000 keys") == ["Redis", "SQLite"]
 
 
-def test_the_sql_section_gives_a_row_for_each_store(redis_url):
+def test_the_sql_section_gives_a_column_for_each_store(redis_url):
     [rates, _] = SECTIONS["sql"](redis_url, QUICK)
-    assert column(rates, "Store") == ["SQLite", "PostgreSQL"]
-    assert all_positive(rates, "Admissions/s")
+    assert column(rates, "Case") == ["64 tasks"]
+    assert all_positive(rates, "SQLite", "PostgreSQL")
 
 
 def test_the_rules_section_gives_a_row_for_each_rule_in_each_place(redis_url):
     [rates] = rules(redis_url, QUICK)
-    assert column(rates, "Rule") == [title for title, _ in RULES.values()] * 2
-    assert column(rates, "Case") == ["Redis, 64 tasks"] * 4 + ["In process"] * 4
-    assert all_positive(rates, "Decisions/s")
+    assert column(rates, "Rule") == [title for title, _ in RULES.values()]
+    assert all_positive(rates, "Redis, 64 tasks", "In process, async")
 
 
 def test_cases_pick_one_rule_and_one_place(capsys):
     main(["rules", "--case", "two", "--case", "process", "--alone", "--rounds=1", "--seconds=0.02"])
     [row] = rows_of(capsys.readouterr().out.split("\n\n")[1])
-    assert (row["Case"], row["Rule"]) == ("In process", "Two limits on one key")
+    assert (row["Rule"], [*row]) == ("Two limits on one key", ["Rule", "In process, async"])
 
 
 def test_llm_calls_differ_and_mostly_settle_lower():
@@ -119,41 +101,9 @@ async def test_a_peer_is_charged_the_same_llm_total():
     ]
 
 
-def test_the_lone_section_gives_the_time_in_the_script(redis_url):
-    [times] = lone(redis_url, QUICK)
-    assert column(times, "Algorithm") == ["TokenBucket"]
-    assert all_positive(times, "µs in the script")
-
-
-def test_the_tiers_section_gives_a_row_for_each_kind_of_limits(redis_url, monkeypatch):
-    monkeypatch.setattr("scripts.benchmark.tiers.AMOUNTS", 50)
-    [costs] = tiers(redis_url, QUICK)
-    assert column(costs, "Limits") == ["A rate string", "A mapping of two", "50 amounts"]
-    assert all_positive(costs, "Making it, in plain decisions", "With its decision")
-
-
-def test_the_release_section_measures_both_versions(redis_url):
-    try:
-        release.checkout()
-    except release.NoHistory as error:
-        pytest.skip(str(error))
-    by_rule, rates, sizes = release.release(redis_url, QUICK._replace(cases=["64", "llm", "bytes"]))
-    assert column(by_rule, "Rule") == ["An LLM call, settled"]
-    assert all_positive(by_rule, "Decisions/s", "In 1.1.0")
-    assert column(rates, "Case") == ["Redis, 64 tasks"]
-    assert all_positive(rates, "Decisions/s", "In 1.1.0")
-    assert column(sizes, "Where") == ["Redis", "process"]
-    assert all_positive(sizes, "Bytes for a key", "In 1.1.0")
-
-
-def test_a_waiting_case_gives_each_tenants_share(capsys):
-    main(["waiting", "--case", "tenants", "--algorithm", "token", "--seconds=0.02"])
-    _, title, shares, *_ = capsys.readouterr().out.split("\n\n")
-    assert title.endswith("(`--case tenants`):")
-    [row] = rows_of(shares)
-    parts = [float(row[fairness.describe(*tenant)].rstrip("%")) for tenant in fairness.TENANTS]
-    assert sum(parts) == pytest.approx(100, abs=0.2)
-    assert all_positive(shares, "Backend calls an admission")
+def test_a_waiting_case_gives_each_tenants_share(redis_url):
+    [[_, shares]] = fairness.tenants(redis_url, QUICK)
+    assert sum(map(int, shares.split(", "))) == pytest.approx(100, abs=2)
 
 
 def test_the_waiting_case_that_peers_join_gives_a_share_of_the_rate(redis_url, monkeypatch):
@@ -163,26 +113,8 @@ def test_the_waiting_case_that_peers_join_gives_a_share_of_the_rate(redis_url, m
     assert float(share.rstrip("%")) > 0
 
 
-def test_far_waiters_are_woken_in_both_places(redis_url, monkeypatch):
-    monkeypatch.setattr(far_turns, "KEYS", 20)
-    _, delays, _ = far_turns.far(redis_url, QUICK)
-    assert column(delays, "Where") == ["In process", "Redis"]
-    assert all(cell.endswith(" ms") for cell in column(delays, "Longest"))
-
-
-def test_a_contender_with_no_turn_shows_in_the_range():
-    turns = [fleet.Turn(label, cost=1, at=0, waited=0) for label in (0, 0, 2)]
-    assert fairness.turns_of(fleet.Record(turns, 3), contenders=3) == ["0 to 2", "1.0"]
-
-
 def test_a_pause_that_never_ends_is_the_longest():
     assert fleet.longest_gap([1.5, 0.5, 2, 9], start=1, end=5) == 3
-
-
-async def test_todays_code_is_not_passed_off_as_the_release(tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(tmp_path)  # so that the path is restored afterwards
-    with pytest.raises(RuntimeError, match="wanted the library in"):
-        await released(tmp_path, OURS.build, Rule("log", 1, 1), None)
 
 
 def test_denials_are_not_passed_off_as_admissions():

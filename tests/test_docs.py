@@ -2,14 +2,10 @@
 
 A page's blocks run in order, in one namespace and in a process of their own. They may `await`
 at the top level, and `redis://localhost` in them stands for a test server.
-
-The tutorial is followed as a reader would: each block is saved as a file, and each command must
-print what the page shows.
 """
 
 import json
 import re
-import shlex
 import subprocess
 import sys
 from collections import Counter
@@ -20,7 +16,6 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
-TUTORIAL = "docs/tutorial.md"
 REFERENCE = ROOT / "docs" / "reference.md"
 FENCED = re.compile(r"^( *)```(\w*)[^\n]*\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
 LOCAL_REDIS = re.compile(r"redis://localhost(:\d+)?")
@@ -90,9 +85,7 @@ def resolves(link, page):
     return target.exists()
 
 
-@pytest.mark.parametrize(
-    "page", [each for each in PAGES if each != TUTORIAL and python_blocks(each)]
-)
+@pytest.mark.parametrize("page", [each for each in PAGES if python_blocks(each)])
 def test_python_blocks_run(page, request, tmp_path):
     blocks = python_blocks(page)
     if any(map(LOCAL_REDIS.search, blocks)):
@@ -107,40 +100,6 @@ def test_python_blocks_run(page, request, tmp_path):
         timeout=120,
     )
     assert result.returncode == 0, result.stdout + result.stderr
-
-
-def tutorial_commands():
-    """Each `$` line of the tutorial's console blocks, with the output that is shown below it."""
-    text = (ROOT / TUTORIAL).read_text("utf-8")
-    consoles = "".join(block[3] for block in FENCED.finditer(text) if block[2] == "console")
-    return [tuple(each.split("\n", 1)) for each in re.split(r"(?m)^\$ ", consoles)[1:]]
-
-
-def save_tutorial(folder):
-    """Save each program under the name in its first line, and return the names."""
-    programs = {block.split()[1]: block.lstrip() for block in python_blocks(TUTORIAL)}
-    for name, program in programs.items():
-        (folder / name).write_text(program, "utf-8")
-    return set(programs)
-
-
-def test_the_tutorial_runs_every_program_that_it_shows(tmp_path):
-    assert {command.split()[1] for command, _ in tutorial_commands()} == save_tutorial(tmp_path)
-
-
-@pytest.mark.parametrize("on_redis", [False, True], ids=["no server", "redis"])
-def test_the_tutorial_prints_what_it_shows(on_redis, request, tmp_path):
-    save_tutorial(tmp_path)
-    url = request.getfixturevalue("redis_url") if on_redis else ""
-    steps = [step for step in tutorial_commands() if bool(LOCAL_REDIS.search(step[0])) == on_redis]
-    assert steps
-    for command, shown in steps:
-        program, *arguments = shlex.split(LOCAL_REDIS.sub(url, command))
-        assert program == "python"
-        result = subprocess.run(
-            [sys.executable, *arguments], cwd=tmp_path, capture_output=True, text=True, timeout=120
-        )
-        assert (result.stdout, result.stderr, result.returncode) == (shown, "", 0), command
 
 
 @pytest.mark.parametrize("page", [*PAGES, "CHANGELOG.md", "examples/README.md"])

@@ -6,62 +6,26 @@ import time
 
 from tests.support.servers import Server
 
-from . import (
-    blocking,
-    bursts,
-    forms,
-    log,
-    lone,
-    memory,
-    overrides,
-    queue,
-    release,
-    report,
-    rules,
-    scale,
-    slots,
-    small,
-    speed,
-    sql,
-    stalls,
-    tiers,
-    waiting,
-)
+from . import bare, memory, overrides, report, rules, slots, small, speed, sql, verbs, waiting
 from .contenders import ALGORITHMS
 from .race import Options
 
 SECTIONS = {
     section.__name__: section
     for section in (
-        rules.rules,
         speed.speed,
-        blocking.blocking,
-        small.small,
-        rules.lone_rules,
-        lone.lone,
-        lone.bare,
-        forms.verbs,
-        forms.forms,
-        tiers.tiers,
-        overrides.overrides,
-        speed.floor,
-        speed.delay,
-        speed.cluster,
-        speed.proxy,
+        rules.rules,
         sql.sql,
-        sql.sql_scale,
+        bare.bare,
+        small.small,
+        verbs.verbs,
+        overrides.overrides,
         memory.memory,
-        scale.scale,
-        log.log,
         waiting.waiting,
-        queue.queue,
-        stalls.stalls,
-        bursts.bursts,
         slots.slots,
-        release.release,
     )
 }
-_ALL_CASES = rules.RULES, *(each.CASES for each in (speed, blocking, sql, waiting, slots, release))
+_ALL_CASES = rules.RULES, verbs.USES, *(each.CASES for each in (speed, sql, waiting, slots))
 CASES = list(dict.fromkeys(case for cases in _ALL_CASES for case in cases))
 
 
@@ -102,13 +66,13 @@ def main(argv: list[str] | None = None) -> None:
         print(f"## {name}\n", flush=True)
         start = time.monotonic()
         with Server() as server:
-            parts = [*SECTIONS[name](server.url, options), f"*{report.machine(server.url)}*"]
-        text = "\n\n".join(parts)
+            text = "\n\n".join(SECTIONS[name](server.url, options))
+            machine = report.machine(server.url)
         print(text, end="\n\n", flush=True)
         print(f"({name} took {time.monotonic() - start:.0f} s)\n", file=sys.stderr)
         if options.pictures:
-            page = report.rewrite(report.PAGE.read_text(encoding="utf-8"), name, text)
-            report.PAGE.write_text(page, encoding="utf-8")
+            report.record(name, text, machine)
+    print(machine)
 
 
 if __name__ == "__main__":

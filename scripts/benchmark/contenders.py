@@ -3,14 +3,11 @@
 Libraries are imported where they are used, because no environment has them all.
 """
 
-import asyncio
 import functools
-import sys
 from collections.abc import Awaitable, Callable, Sequence
 from datetime import timedelta
 from functools import partial
 from operator import attrgetter, not_
-from pathlib import Path
 from typing import Any, NamedTuple
 
 ALGORITHMS = {
@@ -71,46 +68,20 @@ def our_limiter(
     name: str = "api",
     observers: Any = (),
     sync: bool = False,
-    **options: Any,
 ) -> Any:
-    """`options` are the backend's."""
     import distlimit_async as lib
 
-    backend = lib.RedisBackend(url, **options) if url else lib.MemoryBackend(**options)
+    backend = lib.backend_from_url(url or "memory://")
     return (lib.Limiter if sync else lib.AsyncLimiter)(
         limits, backend, name=name, observers=observers
     )
 
 
-async def ours(
-    rule: Rule, url: str | None, *, fields: bool = False, name: str = "api", sync: bool = False
-) -> Calls:
-    def read(decision: Any) -> bool:
-        _ = decision.remaining, decision.reset_after
-        return not decision
-
-    limiter = our_limiter(rule.strategy(), url, name=name, sync=sync)
+async def ours(rule: Rule, url: str | None, *, sync: bool = False) -> Calls:
+    limiter = our_limiter(rule.strategy(), url, sync=sync)
     if sync:
         return blocking_calls(limiter.try_acquire)
-    return Calls(
-        limiter.try_acquire,
-        read if fields else not_,
-        lambda key, cost: limiter.acquire(key, cost=cost),
-    )
-
-
-async def released(
-    home: Path, build: Callable[..., Awaitable[Calls]], rule: Any, url: str | None
-) -> Calls:
-    """`build`, on this library as it is in `home`. The process must not have imported it yet."""
-    sys.path.insert(0, str(home))
-    import distlimit_async
-
-    if not Path(distlimit_async.__file__).is_relative_to(home):
-        raise RuntimeError(f"wanted the library in {home}, but got {distlimit_async.__file__}")
-    # The prefix keeps its counts apart from today's, and is as long, so that bytes compare.
-    distlimit_async.RedisBackend = partial(distlimit_async.RedisBackend, prefix="ol")
-    return await build(rule, url)
+    return Calls(limiter.try_acquire, not_, lambda key, cost: limiter.acquire(key, cost=cost))
 
 
 def blocking_calls(function: Callable[[str], Any], denied: Callable[[Any], bool] = not_) -> Calls:
@@ -219,25 +190,6 @@ async def pyrate(rule: Rule, url: str | None, *, sync: bool = False) -> Calls:
     return blocking_calls(decide) if sync else Calls(decide, not_, limiter.try_acquire_async)
 
 
-async def floor(rule: Rule, url: str | None) -> Calls:
-    """No limiter at all: each turn of the loop hands every caller its future back."""
-    loop = asyncio.get_running_loop()
-    pending: list[asyncio.Future[bool]] = []
-
-    def answer() -> None:
-        for future in pending:
-            future.set_result(True)
-        pending.clear()
-
-    async def decide(key: str) -> bool:
-        if not pending:
-            loop.call_soon(answer)
-        pending.append(future := loop.create_future())
-        return await future
-
-    return Calls(decide)
-
-
 async def behind_twemproxy(
     rule: Rule, url: str, *, peer: Contender, servers: Sequence[str]
 ) -> Calls:
@@ -267,7 +219,6 @@ def with_sync_forms(peers: Sequence[Contender]) -> list[Contender]:
 
 
 OURS = Contender("distlimit_async", ours, peer=False)
-FLOOR = Contender("floor", floor, peer=False)
 LIMITS = Contender("limits", limits)
 PYRATE = Contender("pyrate-limiter", pyrate)
 THROTTLED = Contender("throttled-py", throttled)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from redis import Redis
 
-from .contenders import Contender, Rule, our_limiter
+from .contenders import Contender, Rule
 from .worker import Worker
 
 Ask = Callable[[], Awaitable[Any]]
@@ -40,27 +40,6 @@ class Callers(NamedTuple):
         return [partial(poll if self.polls else calls.wait, "key", self.cost)] * self.tasks
 
 
-class Users(NamedTuple):
-    """One process with a task for each user, who has a limit and also shares one with all."""
-
-    shared: Rule
-    names: range
-    greedy: bool = False  # add a user whose every call empties their own slow bucket
-    joins: float = 0
-    peer: bool = False
-
-    async def prepare(self, url: str) -> list[Ask]:
-        own = Rule("token", 100, 10)
-        limiter = our_limiter({"shared": self.shared.strategy(), "user": own.strategy()}, url)
-        await limiter.try_acquire("warm-up")
-        costs = {f"greedy:{self.names[0]}": own.limit} if self.greedy else {}
-        costs |= {f"user:{name}": 1 for name in self.names}
-        return [
-            partial(limiter.acquire, {"shared": "all", "user": user}, cost={"user": cost})
-            for user, cost in costs.items()
-        ]
-
-
 class Outcome(NamedTuple):
     admissions: list[list[float]]  # each process's, in seconds from the start
     backend_calls: int
@@ -75,7 +54,7 @@ def tap_pipes() -> list[Any]:
     return sent
 
 
-async def crowd(who: Callers | Users, url: str) -> AsyncIterator[tuple[list[float], int] | None]:
+async def crowd(who: Callers, url: str) -> AsyncIterator[tuple[list[float], int] | None]:
     """A job: connect; then, given a start and a length, yield the admissions and our calls."""
     sent = [] if who.peer else tap_pipes()
     asks = await who.prepare(url)
@@ -100,7 +79,7 @@ async def run_until(end: float, callers: Iterable[Coroutine[Any, Any, None]]) ->
         task.result()
 
 
-def run(processes: Sequence[Callers | Users], url: str, seconds: float) -> Outcome:
+def run(processes: Sequence[Callers], url: str, seconds: float) -> Outcome:
     """Run these processes side by side."""
     with Redis.from_url(url) as client, ExitStack() as stack:
         workers = [stack.enter_context(Worker(crowd, w, url, peer=w.peer)) for w in processes]

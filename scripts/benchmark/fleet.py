@@ -56,7 +56,6 @@ class Record(NamedTuple):
     """What the nodes of one name did after the warm-up."""
 
     turns: list[Turn]
-    backend_calls: int
 
     def costs(self) -> Counter[Hashable]:
         """The cost admitted, by label."""
@@ -69,12 +68,10 @@ class Record(NamedTuple):
 async def host(nodes: Sequence[Node], url: str) -> AsyncIterator[list[Record] | None]:
     """A job: connect; then, given a start and a length, yield each node's record."""
     from distlimit_async import AsyncLimiter, RedisBackend
-    from tests.waiting.tap import Tap
 
-    taps, limiters = [], []
+    limiters = []
     for node in nodes:
         backend = RedisBackend(url, timeout=10)
-        taps.append(Tap(backend))
         limits = {name: rule.strategy() for name, rule in node.limits.items()}
         limiters.append(AsyncLimiter(limits, backend, name=node.name))
     await asyncio.gather(*(limiter.peek() for limiter in limiters))
@@ -92,8 +89,6 @@ async def host(nodes: Sequence[Node], url: str) -> AsyncIterator[list[Record] | 
                 turns.append(Turn(tasks.label, tasks.cost, at, at - called))
             await asyncio.sleep(tasks.pause)
 
-    for tap in taps:
-        asyncio.get_running_loop().call_later(-now(), tap.calls.clear)
     turns: list[list[Turn]] = [[] for _ in nodes]
     callers = [
         keep_calling(limiter, tasks, noted)
@@ -102,7 +97,7 @@ async def host(nodes: Sequence[Node], url: str) -> AsyncIterator[list[Record] | 
         for _ in range(tasks.count)
     ]
     await run_until(start + seconds, callers)
-    yield [Record(noted, len(tap.calls)) for noted, tap in zip(turns, taps, strict=True)]
+    yield [*map(Record, turns)]
 
 
 def run(
@@ -125,8 +120,7 @@ def run(
         records: dict[str, Record] = {}
         for nodes, worker in zip(hosts, workers, strict=False):
             for node, record in zip(nodes, worker.receive(), strict=True):
-                turns, calls = records.get(node.name, Record([], 0))
-                records[node.name] = Record(turns + record.turns, calls + record.backend_calls)
+                records.setdefault(node.name, Record([])).turns.extend(record.turns)
         return records
 
 

@@ -2,10 +2,9 @@
 
 import asyncio
 import itertools
-from array import array
 from collections.abc import AsyncIterator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from time import perf_counter, process_time
+from time import perf_counter
 from typing import Any, NamedTuple
 
 from .contenders import Calls, Contender
@@ -17,7 +16,6 @@ class Count(NamedTuple):
     calls: int
     denied: int
     seconds: float
-    cpu_seconds: float
 
 
 def user_keys(numbers: Iterable[int]) -> Iterator[str]:
@@ -33,9 +31,9 @@ async def count(calls: Calls, keys: Iterator[str], tasks: int) -> Count:
         for key in keys:
             answers[denied(await decide(key))] += 1
 
-    start, cpu = perf_counter(), process_time()
+    start = perf_counter()
     await asyncio.gather(*(caller() for _ in range(tasks)))
-    return Count(sum(answers), answers[True], perf_counter() - start, process_time() - cpu)
+    return Count(sum(answers), answers[True], perf_counter() - start)
 
 
 async def count_in_threads(calls: Calls, keys: Iterator[str], threads: int) -> Count:
@@ -48,25 +46,10 @@ async def count_in_threads(calls: Calls, keys: Iterator[str], threads: int) -> C
             answers[denied(decide(key))] += 1
         return answers
 
-    start, cpu = perf_counter(), process_time()
+    start = perf_counter()
     with ThreadPoolExecutor(threads) as pool:
         allowed, refused = map(sum, zip(*pool.map(caller, range(threads)), strict=True))
-    return Count(allowed + refused, refused, perf_counter() - start, process_time() - cpu)
-
-
-async def durations(calls: Calls, keys: Iterator[str], tasks: int) -> "array[float]":
-    """The same, but time every call."""
-    decide, denied = calls.decide, calls.denied
-    seconds = array("d")
-
-    async def caller() -> None:
-        for key in keys:
-            start = perf_counter()
-            denied(await decide(key))
-            seconds.append(perf_counter() - start)
-
-    await asyncio.gather(*(caller() for _ in range(tasks)))
-    return seconds
+    return Count(allowed + refused, refused, perf_counter() - start)
 
 
 async def turns(

@@ -16,11 +16,6 @@ from .worker import Worker
 CALLS = 10_000
 
 
-def key_rule(algorithm: str) -> Rule:
-    """The limit under which a key's bytes are measured."""
-    return Rule(algorithm, 100, 3_600)
-
-
 async def fill(contender: Contender, rule: Rule, url: str | None, keys: int) -> AsyncIterator[int]:
     """A job: make the calls, and in process yield the bytes that they left behind."""
     calls = await contender.build(rule, url)
@@ -50,17 +45,15 @@ def flush(url: str) -> int:
 
 
 def memory(url: str, options: Options) -> Iterator[str]:
-    def row(what: str, rule: Rule, store: str | None, keys: int) -> list[str]:
-        contenders = options.entrants([OURS, *PEERS[rule.algorithm]])
-        ours, *sizes = (bytes_a_call(each, rule, store, keys) for each in contenders)
-        peers = (f"{p.name} {size:,.0f}" for p, size in zip(contenders[1:], sizes, strict=True))
-        return [what, "Redis" if store else "process", f"{ours:,.0f}", ", ".join(peers)]
+    def row(what: str, rule: Rule, keys: int) -> list[str]:
+        contenders, cells = options.entrants([OURS, *PEERS[rule.algorithm]]), [what]
+        for store in url, None:
+            ours, *peers = (bytes_a_call(each, rule, store, keys) for each in contenders)
+            cells.append(f"{ours:,.0f}" + (f" ({min(peers):,.0f})" if peers else ""))
+        return cells
 
     flush(url)
-    rows = []
-    for store in url, None:
-        for algorithm in options.algorithms:
-            rows.append(row(f"{ALGORITHMS[algorithm]} key", key_rule(algorithm), store, CALLS))
-        if "log" in options.algorithms:
-            rows.append(row("Log entry", Rule("log", CALLS, 3_600), store, 10))
-    yield table(["What", "Where", "Bytes", "Peers' bytes"], rows)
+    rows = [row(f"{ALGORITHMS[a]} key", Rule(a, 100, 3_600), CALLS) for a in options.algorithms]
+    if "log" in options.algorithms:
+        rows.append(row("Log entry", Rule("log", CALLS, 3_600), 10))
+    yield table(["Bytes", "In Redis", "In process"], rows)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from statistics import median, quantiles
+from statistics import median
 from typing import Any, NamedTuple
 
 from redis import Redis
@@ -33,16 +33,12 @@ class Options(NamedTuple):
 class Turn(NamedTuple):
     rate: float  # decisions a second
     cpu: float  # seconds of Redis CPU for each decision
-    own_cpu: float  # the same, of the calling process
     admitted: float  # as a share of the calls
-    script: float  # seconds that Redis spent in each run of a script; NaN if it ran none
 
 
 class Result(NamedTuple):
     name: str
     turns: Sequence[Turn]
-    p50: float = math.nan
-    p99: float = math.nan
 
     @property
     def median(self) -> Turn:
@@ -52,10 +48,10 @@ class Result(NamedTuple):
     def rate(self) -> float:
         return self.median.rate
 
-    def over(self, other: "Result", figure: str = "rate") -> float:
+    def over(self, other: "Result") -> float:
         """The median of each round's ratio, which a machine that changes speed disturbs least."""
         rounds = zip(self.turns, other.turns, strict=True)
-        return float(median(getattr(a, figure) / getattr(b, figure) for a, b in rounds))
+        return float(median(a.rate / b.rate for a, b in rounds))
 
 
 def roomy(algorithm: str, options: Options) -> Rule:
@@ -77,16 +73,13 @@ def race(
     servers: Sequence[str] = (),
     tasks: int = 1,
     keys: int = 1_000,
-    admits: bool = True,
-    latency: bool = False,
     count: Callable[..., Any] = load.count,
 ) -> list[Result]:
     """Race through `url`, or in process. `servers` are the URLs behind it, if it isn't one.
 
     `rule` is what each contender is built from: usually a `Rule`.
 
-    With `admits`, a contender that denies over 1% of the calls stops the benchmark. With
-    `latency`, the first contender and the fastest other have a last turn with each call timed.
+    A contender that denies over 1% of the calls stops the benchmark.
     """
     contenders = options.entrants(contenders)
     with ExitStack() as stack:
@@ -108,47 +101,20 @@ def race(
             for contender, *turns in zip(contenders, *rounds, strict=True)
         ]
         for result in results:
-            if admits and (share := result.median.admitted) < 0.99:
+            if (share := result.median.admitted) < 0.99:
                 raise RuntimeError(f"{result.name} admitted {share:.0%} under {rule}")
-        if latency:
-            for n in {0, results.index(rival(results))}:
-                cuts = quantiles(workers[n].step((load.durations, 2 * options.seconds)), n=100)
-                results[n] = results[n]._replace(p50=cuts[49], p99=cuts[98])
         return results
 
 
-class ServerWork(NamedTuple):
-    """What the servers have done since they started."""
-
-    cpu_seconds: float
-    script_seconds: float
-    script_runs: int
+def turn(worker: Worker, nodes: Sequence[Redis], seconds: float, count: Callable[..., Any]) -> Turn:
+    before = cpu_seconds(nodes)
+    calls, denied, elapsed = worker.step((count, seconds))
+    return Turn(calls / elapsed, (cpu_seconds(nodes) - before) / calls, 1 - denied / calls)
 
 
-def turn(
-    worker: Worker, nodes: Sequence[Redis], seconds: float, count: Callable[..., Any] = load.count
-) -> Turn:
-    before = server_work(nodes)
-    calls, denied, elapsed, busy = worker.step((count, seconds))
-    after = server_work(nodes)
-    runs = after.script_runs - before.script_runs
-    return Turn(
-        rate=calls / elapsed,
-        cpu=(after.cpu_seconds - before.cpu_seconds) / calls,
-        own_cpu=busy / calls,
-        admitted=1 - denied / calls,
-        script=(after.script_seconds - before.script_seconds) / runs if runs else math.nan,
-    )
-
-
-def server_work(nodes: Sequence[Redis]) -> ServerWork:
+def cpu_seconds(nodes: Sequence[Redis]) -> float:
     cpus = [node.info("cpu") for node in nodes]
-    scripts = [node.info("commandstats").get("cmdstat_evalsha", {}) for node in nodes]
-    return ServerWork(
-        cpu_seconds=sum(cpu["used_cpu_sys"] + cpu["used_cpu_user"] for cpu in cpus),
-        script_seconds=sum(script.get("usec", 0) for script in scripts) / 1e6,
-        script_runs=sum(script.get("calls", 0) for script in scripts),
-    )
+    return sum(cpu["used_cpu_sys"] + cpu["used_cpu_user"] for cpu in cpus)
 
 
 def rival(results: Sequence[Result]) -> Result:

@@ -48,3 +48,9 @@ def rewrite(page: str, section: str, text: str) -> str:
     if start not in page or end not in page:
         raise ValueError(f"the page needs the markers {start} and {end}")
     return f"{page[: page.index(start)]}{start}\n\n{text}\n\n{page[page.index(end) :]}"
+
+
+def record(section: str, text: str, machine: str) -> None:
+    """Write a section into the page, which names the machine once."""
+    page = rewrite(PAGE.read_text("utf-8"), section, text)
+    PAGE.write_text(rewrite(page, "machine", machine), "utf-8")

@@ -6,7 +6,7 @@ from . import workloads
 from .contenders import with_sync_forms
 from .race import Options, race, roomy
 from .report import table
-from .speed import CASES, CPU, RATES, cpu, rates
+from .speed import CASES, rate_and_ratio
 
 RULES = {
     "observed": ("One limit, with Prometheus", workloads.observed),
@@ -17,30 +17,22 @@ RULES = {
 
 
 def rules(url: str, options: Options) -> Iterator[str]:
-    amount = roomy("log", options).limit
-    rows = []
-    for case in map(CASES.get, options.chosen(["64", "process"])):
-        peers = workloads.PEERS if case.redis else with_sync_forms(workloads.PEERS)
-        for title, workload in map(RULES.get, options.chosen(RULES)):
+    amount, rows = roomy("log", options).limit, []
+    cases = [CASES[name] for name in options.chosen(["task", "tasks", "process"])]
+    for title, workload in map(RULES.get, options.chosen(RULES)):
+        rows.append([title])
+        for case in cases:
+            on_redis = case.store == "redis"
             results = race(
-                [workloads.OURS, *peers],
+                [
+                    workloads.OURS,
+                    *(workloads.PEERS if on_redis else with_sync_forms(workloads.PEERS)),
+                ],
                 workload(amount),
                 options,
-                url=url if case.redis else None,
-                tasks=case.tasks,
+                url=url if on_redis else None,
+                tasks=case.callers,
                 keys=len(workloads.USERS),
             )
-            costs = cpu(results) if case.redis else ["", ""]
-            rows.append([case.title, title, *rates(results), *costs])
-    yield table(["Case", "Rule", *RATES, *CPU], rows)
-
-
-def lone_rules(url: str, options: Options) -> Iterator[str]:
-    """One caller. A blocking call holds the worker's loop up, so one task stands for a thread."""
-    title, workload = RULES["tenant"]
-    rule, rows = workload(roomy("log", options).limit), []
-    for case, settings in ("Redis, 1 thread", {"sync": True}), ("Redis, 1 task", {}):
-        contenders = [each.using(**settings) for each in (workloads.OURS, *workloads.PEERS)]
-        results = race(contenders, rule, options, url=url, keys=len(workloads.USERS))
-        rows.append([case, title, *rates(results), *cpu(results)])
-    yield table(["Case", "Rule", *RATES, *CPU], rows)
+            rows[-1].append(rate_and_ratio(results))
+    yield table(["Rule", *(case.title for case in cases)], rows)

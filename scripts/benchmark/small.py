@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from . import load
 from .contenders import ALGORITHMS, OURS, Calls, Contender, Rule, blocking_calls
 from .race import Options, race, roomy
-from .report import table, times
+from .report import table
+from .speed import rate_and_ratio
 
 
 async def token_bucket(rule: Rule, url: None) -> Calls:
@@ -28,14 +29,11 @@ PEERS = {"token": Contender("token-bucket", token_bucket), "fixed": RUST, "count
 def small(url: str, options: Options) -> Iterator[str]:
     rows = []
     for algorithm in (each for each in options.algorithms if each in PEERS):
-        us, *peers = race(
+        results = race(
             [OURS.using(sync=True), PEERS[algorithm]],
             roomy(algorithm, options),
             options,
             count=load.count_in_threads,
         )
-        beside = ["", "", ""]
-        for peer in peers:
-            beside = [peer.name, f"{peer.rate:,.0f}", times(us.over(peer))]
-        rows.append([ALGORITHMS[algorithm], f"{us.rate:,.0f}", *beside])
-    yield table(["Algorithm", "Decisions/s", "Library", "Its decisions/s", "Ratio"], rows)
+        rows.append([ALGORITHMS[algorithm], PEERS[algorithm].name, rate_and_ratio(results)])
+    yield table(["Algorithm", "Beside", "In process, blocking"], rows)

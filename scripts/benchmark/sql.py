@@ -1,4 +1,4 @@
-"""SQLite and PostgreSQL: beside pyrate-limiter's stores, and as they fill."""
+"""SQLite and PostgreSQL, beside pyrate-limiter's stores."""
 
 import itertools
 import sqlite3
@@ -14,17 +14,13 @@ from .race import Options
 from .worker import Worker
 
 CASES = {  # the title, then processes, tasks in each (or 0 for a blocking thread), and keys
-    "thread": ("One blocking thread", 1, 0, 1),
-    "1": ("One task", 1, 1, 1),
-    "1-spread": ("One task on 1,000 keys", 1, 1, 1000),
-    "64": ("64 tasks on one key", 1, 64, 1),
+    "thread": ("One thread", 1, 0, 1),
+    "task": ("One task", 1, 1, 1),
+    "task-spread": ("One task on 1,000 keys", 1, 1, 1000),
+    "tasks": ("64 tasks", 1, 64, 1),
     "spread": ("64 tasks on 1,000 keys", 1, 64, 1000),
-    "four": ("4 processes of 16 tasks on one key", 4, 16, 1),
-    "workers": ("4 processes of one blocking thread, on one key", 4, 0, 1),
-}
-SIZES = {  # whether it is a log, then the smaller size and the larger
-    "Keys, called at random by 64 tasks": (False, 100_000, 1_000_000),
-    "Entries of one full log, called by one task": (True, 100, 10_000),
+    "four": ("4 processes of 16 tasks", 4, 16, 1),
+    "workers": ("4 processes of one thread", 4, 0, 1),
 }
 
 
@@ -60,36 +56,22 @@ def _take_turns(teams: list[list[Worker]], options: Options) -> list[float]:
 
 def sql(redis_url: str, options: Options) -> list[str]:
     jobs = [sql_jobs.ours] if options.alone else [sql_jobs.ours, sql_jobs.pyrate]
-    rows = []
-    with stores() as (makers, versions):
-        for store, case in itertools.product(makers, options.chosen(CASES)):
-            (title, processes, tasks, keys), url = CASES[case], makers[store]()
-            with ExitStack() as stack:
-                teams = [
-                    [
-                        stack.enter_context(Worker(job, url, tasks, keys, peer=job is not jobs[0]))
-                        for _ in range(processes)
-                    ]
-                    for job in jobs
-                ]
-                ours, *peers = _take_turns(teams, options)
-            beside = [f"{peers[0]:,.0f}", report.times(ours / peers[0])] if peers else ["", ""]
-            rows.append([store, title, f"{ours:,.0f}", *beside])
-    head = ["Store", "Case", "Admissions/s", "pyrate-limiter", "Ratio"]
-    return [report.table(head, rows), versions]
 
-
-def sql_scale(redis_url: str, options: Options) -> list[str]:
-    rows = []
-    with stores() as (makers, versions):
-        for store, (title, (is_log, *sizes)) in itertools.product(makers, SIZES.items()):
-            with ExitStack() as stack:
-                teams = [
-                    [stack.enter_context(Worker(sql_jobs.stored, makers[store](), size, is_log))]
-                    for size in sizes
+    def cell(url: str, processes: int, tasks: int, keys: int) -> str:
+        with ExitStack() as stack:
+            teams = [
+                [
+                    stack.enter_context(Worker(job, url, tasks, keys, peer=job is not jobs[0]))
+                    for _ in range(processes)
                 ]
-                small, large = _take_turns(teams, options)
-            cells = (f"{number:,.0f}" for number in (*sizes, small, large))
-            rows.append([store, title, *cells, report.times(large / small)])
-    head = ["Store", "What is stored", "Few", "Many", "Decisions/s with few", "With many", "Ratio"]
-    return [report.table(head, rows), versions]
+                for job in jobs
+            ]
+            ours, *peers = _take_turns(teams, options)
+        return f"{ours:,.0f}" + (f" ({report.times(ours / peers[0])})" if peers else "")
+
+    with stores() as (makers, versions):
+        rows = [
+            [title, *(cell(new_url(), *load) for new_url in makers.values())]
+            for title, *load in map(CASES.get, options.chosen(CASES))
+        ]
+    return [report.table(["Case", *makers], rows), versions]

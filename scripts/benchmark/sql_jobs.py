@@ -1,8 +1,7 @@
-"""The workers' jobs for `sql` and `sql_scale`. Each yields its admissions a second, by turn."""
+"""The workers' jobs for `sql`. Each yields its admissions a second, by turn."""
 
 import asyncio
 import itertools
-import random
 import time
 
 ROOM = 10**9  # No call is over the limit.
@@ -58,32 +57,3 @@ def pyrate(url, tasks, keys):
         return limiter.try_acquire("k", blocking=has_file_lock)
 
     return _turns(call, tasks or 1)
-
-
-async def stored(url, size, is_log):
-    """Fill a store with this many keys, or one log with this many entries, and then call it."""
-    from distlimit_async import AsyncLimiter, SlidingWindowLog, TokenBucket, backend_from_url
-    from distlimit_async.testing import ManualClock
-
-    if is_log:
-        clock = ManualClock()
-        backend = backend_from_url(url, timeout=30, clock=clock)
-        limiter = AsyncLimiter(SlidingWindowLog(ROOM, size), backend, name="log")
-
-        def call():
-            clock.advance(1)  # so that one entry comes and one expires
-            return limiter.try_acquire("k")
-
-        for _ in range(size):
-            await call()
-        turns = _turns(call, 1)
-    else:
-        backend = backend_from_url(url, timeout=30)
-        limiter = AsyncLimiter(TokenBucket(1, 86_400, burst=30_000), backend, name="keys")
-        for start in range(0, size, 1000):
-            keys = map(str, range(start, min(start + 1000, size)))
-            await asyncio.gather(*map(limiter.try_acquire, keys))
-        turns = _turns(lambda: limiter.try_acquire(str(random.randrange(size))), 64)
-    seconds = None
-    while True:
-        seconds = yield await turns.asend(seconds)

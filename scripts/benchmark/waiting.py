@@ -1,13 +1,11 @@
 """Waiting across processes: the cases of the section, and those that run beside the peers."""
 
-from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from itertools import chain
 
-from . import crowds, fairness, far_turns
+from . import crowds, fairness
 from .contenders import GCRA, OURS, PYRATE, Rule
-from .crowds import Callers, Users
-from .fleet import longest_gap
+from .crowds import Callers
 from .race import Options
 from .report import table
 
@@ -19,7 +17,7 @@ SECONDS = 4
 def waiting(url: str, options: Options) -> Iterator[str]:
     for case in options.chosen(CASES):
         title, *parts = CASES[case](url, options)
-        yield f"{title} (`--case {case}`):"
+        yield f"{title}:"
         yield from parts
 
 
@@ -38,7 +36,6 @@ def peers(url: str, options: Options) -> Iterator[str]:
             f"{max(ahead, 0):.1f}",
             f"{parts[0]:.0%} to {parts[-1]:.0%}",
             f"{calls / len(instants):.2f}",
-            f"{busiest_second(instants):,}",
         ])  # fmt: skip
     labels = [
         "Measure",
@@ -46,7 +43,6 @@ def peers(url: str, options: Options) -> Iterator[str]:
         "Most admissions ahead of the rate",
         "Each process's part",
         "Backend calls an admission",
-        "Busiest second as the callers saw it, blur included",
     ]
     head, *rows = zip(labels, *columns, strict=True)
     yield table(head, rows)
@@ -68,47 +64,8 @@ def heavy(url: str, options: Options) -> Iterator[str]:
     yield table(["Light calls", *(c.name for c in contenders)], rows)
 
 
-def users(url: str, options: Options) -> Iterator[str]:
-    yield "200 users, each with a limit of their own, wait on one shared limit of 200 a second"
-    rule = Rule("token", 200, 1, burst=10)
-    rows = []
-    for processes, greedy in (1, False), (4, False), (4, True):
-        groups = [Users(rule, range(n, 200, processes), greedy) for n in range(processes)]
-        each, calls = crowds.run(groups, url, SECONDS)
-        instants = merged(each)
-        share = len(instants) / (rule.capacity + rule.limit * SECONDS)
-        rows.append([
-            str(processes),
-            str(processes * greedy),
-            f"{calls / len(instants):.2f}",
-            f"{share:.1%}",
-            f"{longest_gap(instants, 0, SECONDS):.2f} s",
-        ])  # fmt: skip
-    head = ["Processes", "More users, held up by their own limit", "Backend calls an admission"]
-    yield table([*head, "Share of the rate", "Longest pause"], rows)
-
-
 def merged(processes: Sequence[Sequence[float]]) -> list[float]:
     return sorted(chain.from_iterable(processes))
 
 
-def busiest_second(instants: Sequence[float]) -> int:
-    return max(bisect_left(instants, instant + 1) - n for n, instant in enumerate(instants))
-
-
-CASES = {
-    "peers": peers,
-    "even": fairness.even,
-    "crowded": fairness.crowded,
-    "unequal": fairness.unequal,
-    "both": fairness.both,
-    "heavy": heavy,
-    "users": users,
-    "urgent": fairness.urgent,
-    "tenants": fairness.tenants,
-    "thousand": fairness.thousand,
-    "distant": fairness.distant,
-    "killed": fairness.killed,
-    "far": far_turns.far,
-    "unsubscribed": far_turns.unsubscribed,
-}
+CASES = {"peers": peers, "heavy": heavy, "fairness": fairness.fairness}

@@ -14,7 +14,6 @@ from .contenders import (
     Calls,
     Contender,
     Rule,
-    blocking_calls,
     limits_calls,
     our_limiter,
     throttled_calls,
@@ -94,7 +93,7 @@ def tenant(amount: int) -> Workload:
     return Workload(our_tenant, amount, limits, metrics=True)
 
 
-def our_tenant(amount: int, url: str | None, sync: bool = False) -> Calls:
+def our_tenant(amount: int, url: str | None) -> Calls:
     from distlimit_async import CalendarWindow
 
     limits = {
@@ -102,12 +101,12 @@ def our_tenant(amount: int, url: str | None, sync: bool = False) -> Calls:
         "org": f"{10 * amount}/minute",
         "month": CalendarWindow(100 * amount, "month"),
     }
-    limiter = our_limiter(limits, url, observers=[prometheus()], sync=sync)
+    limiter = our_limiter(limits, url, observers=[prometheus()])
 
     def decide(user: str) -> Any:
         return limiter.try_acquire({"user": user, "org": ORG_OF[user], "month": ACCOUNT_OF[user]})
 
-    return blocking_calls(decide) if sync else Calls(decide)
+    return Calls(decide)
 
 
 def llm(amount: int) -> Workload:
@@ -139,9 +138,8 @@ def prometheus() -> Any:
     return PrometheusObserver()
 
 
-async def ours(workload: Workload, url: str | None, **options: bool) -> Calls:
-    """Only `tenant` takes `sync`."""
-    return workload.ours(workload.amount, url, **options)
+async def ours(workload: Workload, url: str | None) -> Calls:
+    return workload.ours(workload.amount, url)
 
 
 class PeerCalls(NamedTuple):

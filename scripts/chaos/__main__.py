@@ -1,6 +1,24 @@
-"""Load Redis in five settings, SQLite and PostgreSQL from four processes, and break them.
+"""Load seven stores from four processes, and break them one fault at a time.
 
-The status is 1 if a promise was broken. "Under faults" in docs/operations.md lists them.
+faults.py has the stores and their faults, and load.py the calls. A *meter* is a key that one caller
+charges under a limit that never binds. At the end, any more than its calls can have cost is a
+double charge, and any less was lost. A caller takes a new meter after an outage, which leaves its
+last calls in doubt. A *shared* key is called beyond its limit by two processes, and any admission
+over that limit is an excess.
+
+The status is 1 if any of this fails, beyond what a failover can lose:
+
+- Each meter holds every admitted call, and every settled total, once.
+- No shared key has an excess. The order of waiters is not checked.
+- No job begins while all the slots are taken. A slot is free as soon as `release` returns, unless
+  that logged an outage, and none is in use a lease and a timeout after the load stops.
+- Each kind of call is answered.
+- In a run of five minutes or more, no process grows by a tenth from the second quarter to the last,
+  in resident size or in Python's allocations. The first grows with what `malloc` keeps, and the
+  second with the cluster's map, up to a range for each of the 16,384 hash slots.
+
+Recovery runs from the moment that the server works again until the last bulk caller has had an
+answer. tests/test_chaos.py runs the same load on limiters with planted faults.
 """
 
 import argparse
@@ -10,12 +28,11 @@ import sys
 import time
 
 from scripts.benchmark import report
-from scripts.chaos.faults import SINGLE, Site
+from scripts.chaos.faults import Site
 from scripts.chaos.load import KINDS
 from scripts.chaos.processes import loaded
 from scripts.chaos.tally import Tally, fastest_growing
 
-PAGE = report.PAGE.with_name("operations.md")
 CALM = 1.0  # seconds after each fault
 
 
@@ -43,52 +60,32 @@ def run(seed, decisions, seconds, most_seconds):
             violations += tally.violations(store, results[store], jobs[store])
         if tally.has_grown():
             violations.append("a process's memory has grown")
-        return violations, describe(results, jobs, tally, seed, elapsed, urls[SINGLE])
+        return violations, describe(results, jobs, tally, seed, elapsed)
 
 
-def describe(results, jobs, tally, seed, seconds, url):
-    def counts(label, by_store, name):
-        return [label, *(f"{getattr(each, name):,}" for each in by_store.values())]
+def describe(results, jobs, tally, seed, seconds):
+    def row(store):
+        result, slots = results[store], jobs[store]
+        counts = (
+            *(result.decisions, result.faults, result.double_charges),
+            *(slots.excess + slots.excess_in_failovers, slots.unfreed + slots.leaked),
+            *(result.excess, sum(result.excess_in_failovers), result.lost),
+        )
+        return [store, *(f"{count:,}" for count in counts), f"{result.recovery:.2f}"]
 
-    def row(label, cell):
-        return [label, *map(cell, results.values())]
-
-    def for_each_failover(result):
-        excess = result.excess_in_failovers
-        return f"{sum(excess) / len(excess):,.1f} / {max(excess):,}" if excess else ""
-
-    rows = [
-        counts("Decisions", results, "decisions"),
-        *(
-            [title, *(f"{tally.calls[store, kind]:,}" for store in results)]
-            for kind, title in KINDS.items()
-        ),
-        counts("Faults", results, "faults"),
-        counts("Calls that met an outage", results, "failures"),
-        counts("Metered cost that the server lost", results, "lost"),
-        row("Planned failovers", lambda result: f"{len(result.excess_in_failovers):,}"),
-        row("Excess admissions in each, mean / most", for_each_failover),
-        counts("Excess admissions otherwise", results, "excess"),
-        counts("Double charges", results, "double_charges"),
-        row("Longest recovery after the server's", lambda result: f"{result.recovery:.2f} s"),
-        counts("Jobs run in slots", jobs, "count"),
-        counts("Leases lost", jobs, "leases_lost"),
-        counts("Excess jobs in failovers", jobs, "excess_in_failovers"),
-        counts("Excess jobs otherwise", jobs, "excess"),
-        counts("Slots not freed by their release", jobs, "unfreed"),
-        counts("Slots leaked", jobs, "leaked"),
+    head = [
+        *("Store", "Decisions", "Faults", "Double charges", "Slots held twice", "Slots leaked"),
+        *("Excess", "Excess in failovers", "Cost lost", "Longest recovery, s"),
     ]
-    memory = [
-        ["Resident size, MiB", *(f"{size / 2**20:.1f}" for size in fastest_growing(tally.sizes))],
-        ["Python's allocated blocks", *(f"{each:,.0f}" for each in fastest_growing(tally.blocks))],
-    ]
-    memory_head = ["The process in which it grew most", "First quarter", "Second", "Third", "Last"]
-    total = tally.decisions.total()
+    kinds = (
+        f"{title}: {sum(tally.calls[store, kind] for store in results):,}."
+        for kind, title in KINDS.items()
+    )
+    sizes = ", ".join(f"{size / 2**20:.0f}" for size in fastest_growing(tally.sizes))
     return (
-        f"{report.table(['Measure', *results], rows)}\n\n"
-        f"Seed {seed}: {total:,} decisions in {seconds:,.0f} s, or "
-        f"{total / sum(tally.cpu_seconds.values()):,.0f} for each second of the callers' CPU."
-        f"\n\n{report.table(memory_head, memory)}\n\n*{report.machine(url)}*"
+        f"{report.table(head, map(row, results))}\n\n"
+        f"Seed {seed}: {tally.decisions.total():,} decisions in {seconds:,.0f} s. "
+        f"{' '.join(kinds)} The process that grew most had {sizes} MiB in the run's four quarters."
     )
 
 
@@ -99,12 +96,13 @@ def main():
     add("--decisions", type=int, default=1_000_000, help="at least (default: %(default)s)")
     add("--seconds", type=float, default=0, help="at least (default: %(default)s)")
     add("--most-seconds", type=float, default=math.inf, help="begin no round of faults after this")
-    add("--write", action="store_true", help="update the table in docs/operations.md")
+    add("--write", action="store_true", help="update docs/benchmarks.md")
     args = parser.parse_args()
     violations, text = run(args.seed, args.decisions, args.seconds, args.most_seconds)
     print(text)
     if args.write:
-        PAGE.write_text(report.rewrite(PAGE.read_text("utf-8"), "chaos", text), "utf-8")
+        page = report.rewrite(report.PAGE.read_text("utf-8"), "chaos", text)
+        report.PAGE.write_text(page, "utf-8")
     sys.exit("\n".join(violations) or 0)
 
 

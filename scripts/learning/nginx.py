@@ -87,4 +87,4 @@ def measure():
             )
             rows.append([f"`{burst}`", f"{LIMIT * guess:,.0f}", f"{used:.1%}", f"{refused:.1%}"])
         table = report.table([f"nginx at {LIMIT} a second", "First guess", "Used", "Refused"], rows)
-        return f"{table}\n\n*{report.machine(server.url)}*", rates
+        return table, rates

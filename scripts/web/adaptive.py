@@ -6,14 +6,12 @@ import os
 import random
 import time
 from contextlib import closing
-from pathlib import Path
 from typing import NamedTuple
 
 from fastapi import FastAPI, Response
 
 from distlimit_async import AdaptiveCost, AsyncLimiter, RedisBackend, TokenBucket
 from distlimit_async.integrations.asgi import RateLimitMiddleware
-from scripts.benchmark.pictures import BLUE, GREY, figure
 from scripts.benchmark.report import table
 from scripts.web.client import Client, user_of
 from tests.web.live import uvicorn
@@ -25,9 +23,7 @@ CLIENTS, SHIFTERS, RATE = 12, 3, 20  # Each sends RATE a second, whatever the re
 SHIFT, END = 3, 15
 IN_TIME = 1
 
-NONE, FIXED = "no limit", "fixed cost"
-KNOWN, UNSEEN = "adaptive cost", "adaptive cost, endpoint never seen"
-STYLES = {NONE: (GREY, "-"), FIXED: ("#d1603d", "--"), KNOWN: (BLUE, "-"), UNSEEN: (BLUE, ":")}
+FIXED, KNOWN, UNSEEN = "Fixed cost", "`AdaptiveCost`", "The same, on an endpoint never seen"
 
 
 class Reply(NamedTuple):
@@ -63,10 +59,9 @@ def site() -> FastAPI:
     async def heavy(item: int) -> Response:
         return await work(WORK["heavy"])
 
-    if kind != NONE:
-        limiter = AsyncLimiter(TokenBucket(25, 1), RedisBackend(os.environ["REDIS_URL"]), name=kind)
-        cost = 1 if kind == FIXED else AdaptiveCost()
-        app.add_middleware(RateLimitMiddleware, limiter=limiter, key=user_of, cost=cost)
+    limiter = AsyncLimiter(TokenBucket(25, 1), RedisBackend(os.environ["REDIS_URL"]), name=kind)
+    cost = 1 if kind == FIXED else AdaptiveCost()
+    app.add_middleware(RateLimitMiddleware, limiter=limiter, key=user_of, cost=cost)
     return app
 
 
@@ -95,10 +90,6 @@ def p99(replies: list[Reply]) -> float:
     return 1000 * times[math.ceil(0.99 * len(times)) - 1] if times else math.nan
 
 
-def useful_work(replies: list[Reply]) -> float:
-    return sum(WORK[each.endpoint] for each in replies if each.useful)
-
-
 def between(replies: list[Reply], start: float, end: float) -> list[Reply]:
     return [each for each in replies if start <= each.due < end]
 
@@ -106,50 +97,13 @@ def between(replies: list[Reply], start: float, end: float) -> list[Reply]:
 def row(kind: str, replies: list[Reply]) -> list[str]:
     after = between(replies, SHIFT, END)
     ordinary = [each for each in after if each.ordinary]
-    return [
-        kind,
-        f"{p99(between(replies, 0, SHIFT)):,.0f}",
-        f"{p99(after):,.0f}",
-        f"{sum(each.useful for each in ordinary) / len(ordinary):.1%}",
-        f"{sum(each.status == 429 for each in ordinary) / len(ordinary):.1%}",
-        f"{sum(each.useful and not each.ordinary for each in after) / (END - SHIFT):.1f}",
-        f"{useful_work(after) / (END - SHIFT):.2f}",
-    ]
+    in_time = sum(each.useful for each in ordinary) / len(ordinary)
+    return [kind, f"{p99(after):,.0f}", f"{in_time:.1%}"]
 
 
-def draw(runs: dict[str, list[Reply]], path: Path) -> None:
-    whole, (latency, work) = figure((10, 3.9), 1, 2, sharex=True)
-    for kind, replies in runs.items():
-        colour, dashes = STYLES[kind]
-        sent = [between(replies, start, start + 1) for start in range(END)]
-        done = [[r for r in replies if int(r.due + r.seconds) == start] for start in range(END)]
-        for panel, values in (latency, [*map(p99, sent)]), (work, [*map(useful_work, done)]):
-            panel.stairs(values, baseline=None, color=colour, ls=dashes, lw=2, label=kind)
-    latency.set(title="Ordinary clients' p99", ylabel="milliseconds", yscale="log")
-    latency.yaxis.set_major_formatter("{x:,.0f}")
-    work.set(title=f"Useful work: replies within {IN_TIME} s", ylabel=f"slots in use, of {SLOTS}")
-    for panel in latency, work:
-        panel.axvspan(SHIFT, END, color="#f3f3f3", zorder=0)
-        panel.set(xlabel="seconds; shaded after the shift", xlim=(0, END))
-    legend = latency.get_legend_handles_labels()
-    whole.legend(*legend, loc="outside lower center", ncols=len(runs), frameon=False)
-    whole.savefig(path)
-
-
-def measure(redis_url: str, pictures: Path | None) -> list[str]:
-    runs = {}
-    for kind in STYLES:
+def measure(redis_url: str) -> list[str]:
+    rows = []
+    for kind in FIXED, KNOWN, UNSEEN:
         with uvicorn(f"{__name__}:site", KIND=kind, REDIS_URL=redis_url) as url:
-            runs[kind] = asyncio.run(traffic(url, kind))
-    if pictures:
-        draw(runs, pictures / "adaptive-cost.png")
-    head = [
-        *("", "Ordinary p99 before, ms", "Ordinary p99 after, ms", "Ordinary, in time"),
-        *("Ordinary, 429", "Heavy, in time, a second", f"Useful work, of {SLOTS} slots"),
-    ]
-    after = {kind: p99(between(replies, SHIFT, END)) for kind, replies in runs.items()}
-    gains = [
-        f"- With {kind}: a p99 {after[FIXED] / after[kind]:.1f}x lower than with fixed cost."
-        for kind in (KNOWN, UNSEEN)
-    ]
-    return [table(head, [row(*run) for run in runs.items()]), "\n".join(gains)]
+            rows.append(row(kind, asyncio.run(traffic(url, kind))))
+    return [table(["", "Ordinary clients' p99, ms", f"Served within {IN_TIME} s"], rows)]

@@ -4,7 +4,6 @@ import asyncio
 import os
 from contextlib import ExitStack, closing
 from importlib.metadata import version
-from pathlib import Path
 from types import SimpleNamespace
 
 from distlimit_async import Limiter, RedisBackend
@@ -75,7 +74,7 @@ async def admitted(url: str) -> int:
         return sum(await asyncio.gather(*(ask(-1) for _ in range(CONNECTIONS))))
 
 
-def measure(redis_url: str, pictures: Path | None) -> list[str]:
+def measure(redis_url: str) -> list[str]:
     def serve(kind: str, workers: int, rate: str):
         return gunicorn(
             f"{__name__}:site", workers=workers, KIND=kind, REDIS_URL=redis_url, RATE=rate
@@ -88,12 +87,10 @@ def measure(redis_url: str, pictures: Path | None) -> list[str]:
         }
         rates = asyncio.run(race(urls, connections=1))
     added = {kind: 1 / rate - 1 / rates[BARE] for kind, rate in rates.items()}
-    rows = [[BARE, f"{rates[BARE]:,.0f}", "", "", ""]]
+    rows = []
     for kind in OURS, HEADLESS, PEER:
         with serve(kind, 4, f"{LIMIT}/hour") as url:
-            count = asyncio.run(admitted(url))
-        times = f"{added[kind] * 1e6:,.0f}", f"{added[kind] / added[PEER]:.0%}"
-        rows.append([kind, f"{rates[kind]:,.0f}", *times, str(count)])
-    head = ["", "Requests/s", "Added µs", "Of the framework's own", f"Admitted, of {LIMIT}"]
+            rows.append([kind, f"{added[kind] * 1e6:,.0f}", str(asyncio.run(admitted(url)))])
+    head = ["Django REST framework", "µs added", f"Admitted, of {LIMIT}"]
     versions = ", ".join(f"{n} {version(n)}" for n in ("Django", "djangorestframework", "gunicorn"))
     return [table(head, rows), f"*{versions}.*"]

@@ -4,7 +4,6 @@ import asyncio
 import os
 from contextlib import ExitStack
 from importlib.metadata import version
-from pathlib import Path
 
 import flask
 
@@ -47,7 +46,7 @@ def site() -> flask.Flask:
     return app
 
 
-def measure(redis_url: str, pictures: Path | None) -> list[str]:
+def measure(redis_url: str) -> list[str]:
     with ExitStack() as servers:
         urls = {}
         for kind in BARE, *OURS, *PEERS:
@@ -60,11 +59,7 @@ def measure(redis_url: str, pictures: Path | None) -> list[str]:
         rates = asyncio.run(race(urls, connections=1))
 
     added = {kind: 1 / rate - 1 / rates[BARE] for kind, rate in rates.items()}
-    least = min(added[peer] for peer in PEERS)
-    rows = [[BARE, f"{rates[BARE]:,.0f}", "", ""]] + [
-        [kind, f"{rates[kind]:,.0f}", f"{added[kind] * 1e6:,.0f}", f"{added[kind] / least:.0%}"]
-        for kind in (*OURS, *PEERS)
-    ]
-    head = ["", "Requests/s", "Added µs", "Of Flask-Limiter's faster form"]
+    rows = [[kind, f"{added[kind] * 1e6:,.0f}"] for kind in (*OURS, *PEERS)]
+    head = ["Flask", "µs added"]
     versions = ", ".join(f"{name} {version(name)}" for name in ("Flask", "gunicorn"))
     return [table(head, rows), f"*{versions}, {FLASK_LIMITER.replace('==', ' ')}.*"]

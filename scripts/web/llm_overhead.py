@@ -6,7 +6,6 @@ import json
 import statistics
 import time
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 import httpx2
@@ -91,6 +90,6 @@ async def rows(redis_url: str) -> list[list[str]]:
     return rows
 
 
-def measure(redis_url: str, pictures: Path | None) -> list[str]:
+def measure(redis_url: str) -> list[str]:
     head = ["", *PROMPTS, "A stream of one event", "Each further event"]
     return [table(head, asyncio.run(rows(redis_url))), f"*openai {version('openai')}.*"]

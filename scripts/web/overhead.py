@@ -9,7 +9,6 @@ import time
 from contextlib import ExitStack, closing
 from importlib.metadata import version
 from importlib.util import find_spec
-from pathlib import Path
 from statistics import median
 
 from fastapi import Depends, FastAPI, Request, Response
@@ -106,7 +105,7 @@ async def race(urls: dict[str, str], connections: int) -> dict[str, float]:
     return {kind: median(each[kind] for each in rounds) for kind in urls}
 
 
-def measure(redis_url: str, pictures: Path | None) -> list[str]:
+def measure(redis_url: str) -> list[str]:
     with ExitStack() as servers:
         urls = {}
         for kind in BARE, OURS, DEPENDENCY, *PEERS, HEADLESS:
@@ -115,18 +114,14 @@ def measure(redis_url: str, pictures: Path | None) -> list[str]:
             urls[kind] = servers.enter_context(server)
         races = {count: asyncio.run(race(urls, count)) for count in CONNECTIONS}
 
-    head, rows, shares = [""], {kind: [kind] for kind in urls}, []
-    for count, rates in races.items():
-        added = {kind: 1 / rate - 1 / rates[BARE] for kind, rate in rates.items()}
-        head += [f"Requests/s, {count} at a time", "Added µs"]
-        for kind, row in rows.items():
-            row += [f"{rates[kind]:,.0f}", "" if kind == BARE else f"{added[kind] * 1e6:,.0f}"]
-        share = added[OURS] / min(added[peer] for peer in PEERS)
-        shares.append(
-            f"- {count} at a time, the middleware adds {share:.0%} of what slowapi's faster form "
-            f"adds, and {added[OURS] / added[HEADLESS]:.0%} of what it adds with no headers."
-        )
+    def added(kind: str, rates: dict[str, float]) -> str:
+        return f"{(1 / rates[kind] - 1 / rates[BARE]) * 1e6:,.0f}"
+
+    head = ["FastAPI: µs added", *(f"{count} at a time" for count in races)]
+    rows = [
+        [kind, *(added(kind, each) for each in races.values())] for kind in urls if kind != BARE
+    ]
     stack = [name for name in STACK if find_spec(name.lower())]
     versions = ", ".join(f"{name} {version(name)}" for name in stack)
     peer = SLOWAPI.replace("==", " ")
-    return [table(head, rows.values()), "\n".join(shares), f"*{versions}, {peer}.*"]
+    return [table(head, rows), f"*{versions}, {peer}.*"]

@@ -12,7 +12,7 @@ from tests.support.loop_time import LoopTime
 from tests.support.proxy import Proxy
 from tests.support.servers import Server
 
-OPERATIONS = Path(__file__).parents[2] / "docs" / "operations.md"
+BACKENDS_PAGE = Path(__file__).parents[2] / "docs" / "backends.md"
 
 
 @pytest.fixture
@@ -56,7 +56,7 @@ def own_server():
 @pytest.fixture
 def rights():
     """The smallest ACL, as the manual gives it."""
-    line = re.search(r"^ACL SETUSER limiter on >\S+ (.*)$", OPERATIONS.read_text("utf-8"), re.M)
+    line = re.search(r"^ACL SETUSER limiter on >\S+ (.*)$", BACKENDS_PAGE.read_text("utf-8"), re.M)
     return line[1].split()
 
 

@@ -2,25 +2,17 @@
 
 import pytest
 
-from scripts.benchmark.report import rewrite
-from scripts.web import adaptive, sdk, standin
+from scripts.benchmark.report import PAGE, rewrite
+from scripts.web import adaptive
 from scripts.web.__main__ import SECTIONS
 
 
 @pytest.mark.parametrize("name", SECTIONS)
 def test_each_experiment_has_its_place_in_the_docs(name):
-    assert "a new table" in rewrite(SECTIONS[name][1].read_text("utf-8"), name, "a new table")
+    assert "a new table" in rewrite(PAGE.read_text("utf-8"), name, "a new table")
 
 
 def test_the_p99_is_of_ordinary_clients_and_no_quick_429_lowers_it():
     answers = [adaptive.Reply(0, True, "light", 200, n) for n in range(1, 101)]
     denials = [adaptive.Reply(0, True, "light", 429, 0)] * 1000
     assert adaptive.p99([*answers, *denials, adaptive.Reply(0, False, "heavy", 200, 500)]) == 99_000
-
-
-@pytest.mark.parametrize(("stragglers", "stopped"), [([], 8), ([(1, 3, 200)], 7)])
-def test_a_process_that_calls_during_the_pause_is_not_counted_as_stopped(stragglers, stopped):
-    before = [(-1, 0, 200)] * sdk.PAUSE_AT
-    after = [(standin.PAUSE, process, 200) for process in range(sdk.PROCESSES)]
-    report = sdk.pause_report([*before, (0, 0, 429), *stragglers, *after])
-    assert f"{stopped} of 8 processes stopped" in report

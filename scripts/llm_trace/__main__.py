@@ -1,4 +1,4 @@
-"""Replay a trace of LLM calls through the openai SDK. docs/calling.md gives the method."""
+"""Replay a trace of LLM calls through the openai SDK. docs/benchmarks.md gives the method."""
 
 import argparse
 import json
@@ -6,19 +6,17 @@ from importlib.metadata import version
 from pathlib import Path
 
 from scripts.benchmark import report
-from scripts.benchmark.worker import ROOT
-from scripts.replay import experiment, trace
-from scripts.replay.callers import SETUPS
-from scripts.replay.provider import Arrival
+from scripts.llm_trace import experiment, trace
+from scripts.llm_trace.callers import SETUPS
+from scripts.llm_trace.provider import Arrival
 from tests.support.servers import Server
 
-PAGE, PICTURE = ROOT / "docs" / "calling.md", ROOT / "docs" / "images" / "replay.png"
 OURS, COMPARED = ("llm", "headers"), "usage-shared"
 SPEEDS = [speed for speed in range(1, 61) if 60 % speed == 0]  # A minute is whole seconds.
 
 
 def main(arguments: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser("python -m scripts.replay", description=__doc__)
+    parser = argparse.ArgumentParser("python -m scripts.llm_trace", description=__doc__)
     add = parser.add_argument
     add("trace", type=Path, help=f"a CSV file with the columns {', '.join(trace.COLUMNS)}")
     add("--setups", nargs="+", choices=SETUPS, default=list(SETUPS), help="(default: all)")
@@ -32,7 +30,7 @@ def main(arguments: list[str] | None = None) -> None:
     add("--minutes", type=float, default=10, help="how much of the trace (default: 10)")
     add("--speed", type=int, choices=SPEEDS, default=20, help="(default: 20)")
     add("--logs", type=Path, help="keep each run's log in this folder, and reuse those there")
-    add("--write", action="store_true", help="update the table and the picture in docs/")
+    add("--write", action="store_true", help="update docs/benchmarks.md")
     args = parser.parse_args(arguments)
     try:
         calls = trace.read(args.trace, args.minutes, args.skip)
@@ -60,12 +58,11 @@ def main(arguments: list[str] | None = None) -> None:
         f"{experiment.as_table(logs, calls, quota)}\n\n"
         f"*{len(calls):,} calls in {calls[-1].time / 60:.0f} minutes, at {args.speed} times their "
         f"speed. The quota is {quota.tokens:,} tokens and {quota.requests:,} requests a minute. "
-        f"openai {version('openai')}. {machine}*"
+        f"openai {version('openai')}.*"
     )
-    print(text)
+    print(text, machine, sep="\n\n")
     if args.write:
-        experiment.draw(logs, quota, PICTURE)
-        PAGE.write_text(report.rewrite(PAGE.read_text("utf-8"), "replay", text), "utf-8")
+        report.record("trace", text, machine)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,6 @@ from random import getrandbits
 from urllib.parse import urlsplit
 
 from .contenders import (
-    ALGORITHMS,
     OURS,
     THROTTLED,
     Calls,
@@ -20,26 +19,6 @@ from .contenders import (
 from .load import count_in_threads
 from .race import Options, race, roomy
 from .report import micros, table, times
-
-
-async def under_own_rule(_: object, url: str, *, contender: Contender, rule: Rule) -> Calls:
-    return await contender.build(rule, url)
-
-
-def lone(url: str, options: Options) -> Iterator[str]:
-    def entrant(name: str, contender: Contender, algorithm: str) -> Contender:
-        entry = Contender(name, under_own_rule, contender.peer)
-        return entry.using(contender=contender, rule=roomy(algorithm, options))
-
-    contenders = [entrant(ALGORITHMS[each], OURS, each) for each in options.algorithms]
-    contenders.append(entrant(THROTTLED.name, THROTTLED.using(using="token_bucket"), "token"))
-    results = race(contenders, "its own roomy rule", options, url=url)
-    peer = None if options.alone else results.pop()
-    rows = []
-    for us in results:
-        beside = [micros(peer.median.script), times(us.over(peer, "script"))] if peer else ["", ""]
-        rows.append([us.name, micros(us.median.script), *beside])
-    yield table(["Algorithm", "µs in the script", "throttled-py's token bucket", "Ratio"], rows)
 
 
 async def bare_socket(rule: Rule, url: str, *, script: str | None, stays_awake: bool) -> Calls:
@@ -89,7 +68,6 @@ def bare(url: str, options: Options) -> Iterator[str]:
                 (None, True, "awake, with our script"),
                 (None, False, "asleep, with our script"),
                 ("return 1", True, "awake, with an empty script"),
-                ("return 1", False, "asleep, with an empty script"),
             ]
         ),
         THROTTLED.using(using="fixed_window", sync=True),

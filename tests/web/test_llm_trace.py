@@ -4,10 +4,10 @@ import random
 
 import pytest
 
-from scripts.benchmark.report import rewrite
-from scripts.replay import experiment, trace
-from scripts.replay.__main__ import PAGE, main
-from scripts.replay.provider import Arrival
+from scripts.benchmark.report import PAGE, rewrite
+from scripts.llm_trace import experiment, trace
+from scripts.llm_trace.__main__ import main
+from scripts.llm_trace.provider import Arrival
 
 
 def test_every_call_of_a_short_trace_is_served(tmp_path, capsys):
@@ -18,9 +18,9 @@ def test_every_call_of_a_short_trace_is_served(tmp_path, capsys):
     ]
     (path := tmp_path / "trace.csv").write_text("\n".join([",".join(trace.COLUMNS), *rows]))
     main([str(path), "--speed", "60", "--setups", "llm", "--accounts", "usage-shared"])
-    *_, failed, _ = capsys.readouterr().out.splitlines()[2].strip("| ").split(" | ")
+    *_, failed = capsys.readouterr().out.splitlines()[2].strip("| ").split(" | ")
     assert failed == "0"
-    assert "a new table" in rewrite(PAGE.read_text("utf-8"), "replay", "a new table")
+    assert "a new table" in rewrite(PAGE.read_text("utf-8"), "trace", "a new table")
 
 
 def test_the_figures():
@@ -33,7 +33,7 @@ def test_the_figures():
         Arrival(60, 1, True, 100, 0),
     ]
     figures = experiment.figures(log, calls, trace.Quota(10, 300, 60))
-    assert figures == (0.5, 200 / (600 - 200), 25.5, 50, 1, 0)
+    assert figures == (0.5, 200 / (600 - 200), 25.5, 1)
 
 
 def test_a_file_that_is_no_trace_is_named(tmp_path, capsys):

@@ -13,7 +13,7 @@ from typing import Any
 
 import httpx2
 
-from scripts.replay.trace import CHARACTERS_A_TOKEN, MAX_TOKENS, Call, Quota
+from scripts.llm_trace.trace import CHARACTERS_A_TOKEN, MAX_TOKENS, Call, Quota
 
 SETUPS = {
     "llm": "`llm.limit`",

@@ -19,7 +19,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
-from scripts.replay.trace import CHARACTERS_A_TOKEN, Quota
+from scripts.llm_trace.trace import CHARACTERS_A_TOKEN, Quota
 
 FIRST_TOKEN, EACH_TOKEN = 0.3, 0.02  # seconds of the trace
 TOKENS_AN_EVENT = 50  # A real stream has one, but this one runs many times as fast.

@@ -1,23 +1,20 @@
 """One run of the replay, and what is made of the provider's log."""
 
 import json
-import math
 import statistics
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from pathlib import Path
 from typing import NamedTuple
 
 import httpx2
 
-from scripts.benchmark import pictures
 from scripts.benchmark.report import table
 from scripts.benchmark.worker import Worker
-from scripts.replay import provider
-from scripts.replay.callers import PROCESSES, SETUPS, caller, other_client
-from scripts.replay.provider import Arrival
-from scripts.replay.trace import ACCOUNTS, MAX_TOKENS, OTHERS_SHARE, Account, Call, Quota
+from scripts.llm_trace import provider
+from scripts.llm_trace.callers import PROCESSES, SETUPS, caller, other_client
+from scripts.llm_trace.provider import Arrival
+from scripts.llm_trace.trace import ACCOUNTS, MAX_TOKENS, OTHERS_SHARE, Account, Call, Quota
 from tests.web.live import uvicorn
 
 Run = tuple[str, str]  # the names of a setup and an account
@@ -27,9 +24,7 @@ class Figures(NamedTuple):
     refused: float  # of the requests that we sent
     used: float  # of the tokens that the other client left
     median_wait: float
-    p99_wait: float
     failed: int
-    others_refused: float
 
 
 def run(
@@ -77,9 +72,7 @@ def figures(log: Sequence[Arrival], calls: list[Call], quota: Quota) -> Figures:
         refused=_refused(ours),
         used=_served_tokens(ours) / (supply - _served_tokens(others)),
         median_wait=statistics.median(waits),
-        p99_wait=waits[math.ceil(0.99 * len(waits)) - 1],
         failed=len(calls) - len(waits),
-        others_refused=_refused(others),
     )
 
 
@@ -91,50 +84,12 @@ def _served_tokens(log: Sequence[Arrival]) -> int:
     return sum(each.tokens for each in log if each.served)
 
 
-def _described(account: str) -> list[str]:
-    counts_max_tokens, is_shared = ACCOUNTS[account]
-    return ["`max_tokens`" if counts_max_tokens else "usage", "shared" if is_shared else "alone"]
-
-
 def as_table(logs: Mapping[Run, Sequence[Arrival]], calls: list[Call], quota: Quota) -> str:
-    head = [
-        "",
-        "Counted",
-        "Account",
-        "429s",
-        "Quota used",
-        "Median wait",
-        "p99 wait",
-        "Calls that failed",
-    ]
     rows = []
     for (setup, account), log in logs.items():
         each = figures(log, calls, quota)
-        waits = f"{each.median_wait:.1f} s", f"{each.p99_wait:.1f} s"
+        counts_max_tokens, is_shared = ACCOUNTS[account]
+        kind = ("`max_tokens`" if counts_max_tokens else "usage") + ", shared" * is_shared
         shares = f"{each.refused:.1%}", f"{each.used:.1%}"
-        others = f"{each.others_refused:.1%}" if ACCOUNTS[account].is_shared else ""
-        rows.append(
-            [SETUPS[setup], *_described(account), *shares, *waits, f"{each.failed:,}", others]
-        )
-    return table([*head, "The other client's 429s"], rows)
-
-
-def draw(logs: Mapping[Run, Sequence[Arrival]], quota: Quota, path: Path) -> None:
-    """A column for each run: what the provider had left, and what became of our requests."""
-    whole, panels = pictures.figure((12, 4.6), 2, len(logs), sharex=True, sharey="row")
-    for column, ((setup, account), log) in enumerate(logs.items()):
-        above, below = panels[column], panels[len(logs) + column]
-        left = [100 * each.tokens_left / quota.tokens for each in log]
-        above.plot([each.time / 60 for each in log], left, color=pictures.GREEN, linewidth=0.8)
-        title = f"{SETUPS[setup]}\n{', '.join(_described(account))}"
-        above.set_title(title.replace("`", ""), size=9)
-        ours = [each for each in log if each.call is not None]
-        series = [[each.time / 60 for each in ours if each.served is ok] for ok in (True, False)]
-        minutes = range(math.ceil(log[-1].time / 60) + 1)
-        colours, labels = (pictures.BLUE, pictures.ORANGE), ("served", "refused with 429")
-        below.hist(series, minutes, stacked=True, color=colours, label=labels, rwidth=0.9)
-    panels[0].set_ylabel("provider's tokens left, %")
-    panels[len(logs)].set_ylabel("our requests a minute")
-    panels[-1].legend(frameon=False, fontsize=9)
-    whole.supxlabel("minutes of the trace", size=10)
-    whole.savefig(path)
+        rows.append([SETUPS[setup], kind, *shares, f"{each.median_wait:.0f}", f"{each.failed:,}"])
+    return table(["", "Counted", "429s", "Quota used", "Median wait, s", "Calls failed"], rows)
