@@ -1,7 +1,6 @@
 """Time `distlimit replay` with one candidate, beside goaccess on the same file and the same core.
 
-    python -m scripts.time_replay                      a million lines of each kind
-    python -m scripts.time_replay --lines 10000000 combined
+    python -m scripts.time_replay [--write]
 
 It needs Linux and goaccess. Only "combined" is the sample log as it is.
 """
@@ -21,6 +20,7 @@ from itertools import islice
 from pathlib import Path
 
 from scripts import sample_log
+from scripts.benchmark import report
 
 LINE = re.compile(r'(\S+) - - \[(.*?)\] "(\S+) (\S+) (\S+)" (\d+) (\d+) "-" "(.*)"\n')
 
@@ -79,19 +79,20 @@ def compare(kind, count, path):
     peer_seconds, peer_memory, theirs = measure(goaccess)
     if {ours["requests"], theirs["general"]["valid_requests"]} != {count}:
         sys.exit(f"Not every line of {kind} was read")
-    print(
-        f"{kind}: {count:,} lines, {ours['clients']:,} clients: {seconds:.1f} s, {memory:.0f} MB; "
-        f"goaccess {peer_seconds:.1f} s, {peer_memory:.0f} MB; ratio {seconds / peer_seconds:.2f}",
-        flush=True,
-    )
+    figures = f"{seconds:.1f} ({peer_seconds:.1f})", f"{memory:.0f} ({peer_memory:.0f})"
+    return [kind, f"{count:,}", f"{ours['clients']:,}", *figures]
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("kinds", nargs="*", default=[*KINDS], help=", ".join(KINDS))
-    parser.add_argument("--lines", type=int, default=1_000_000)
+    parser.add_argument("--lines", type=int, default=1_000_000, help="and once ten times as many")
+    parser.add_argument("--write", action="store_true", help="update docs/benchmarks.md")
     arguments = parser.parse_args()
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    runs = [*((kind, arguments.lines) for kind in KINDS), ("combined", 10 * arguments.lines)]
     with tempfile.TemporaryDirectory() as folder:
-        for each in arguments.kinds:
-            compare(each, arguments.lines, Path(folder, "access.log"))
+        rows = [compare(*run, Path(folder, "access.log")) for run in runs]
+    print(text := report.table(["Log", "Lines", "Clients", "Seconds", "Peak MB"], rows))
+    if arguments.write:
+        page = report.rewrite(report.PAGE.read_text("utf-8"), "replay", text)
+        report.PAGE.write_text(page, "utf-8")
