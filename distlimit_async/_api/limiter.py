@@ -379,6 +379,7 @@ class AsyncLimiter(BaseLimiter, AsyncContext):
         """Each key that has a count, a block or an override, once, with its `usage`.
 
         A key of over 200 characters is stored by its hash, so comes as `sha256:` and that in hex.
+        A key that is counted in a calendar cycle of its own is read in that.
 
         Raises:
             BackendUnavailable: There is an outage, whatever `on_outage` says.

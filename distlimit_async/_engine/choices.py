@@ -54,9 +54,9 @@ class AnyOf:
             elif isinstance(choice, tuple) and len(choice) == 2 and hasattr(choice[0], "_tier"):
                 self._choices.append(choice)
             else:
+                hint = "; for several, write AnyOf(*choices)" if len(choices) == 1 else ""
                 raise TypeError(
-                    f"a choice must be a key, or a pair of a tier and a key, not {choice!r}; "
-                    "for a list of them, write AnyOf(*choices)"
+                    f"a choice must be a key, or a pair (tier, key), not {choice!r}{hint}"
                 )
 
     def __repr__(self) -> str:

@@ -53,7 +53,7 @@ class InForce:
     """One for each engine."""
 
     def __init__(self, tiers: Tiers, clock: Clock) -> None:
-        self._tiers, self._steady = tiers, clock.steady
+        self.tiers, self._steady = tiers, clock.steady
         self._periods: Cache[Period] = Cache(_MOST_PERIODS)
 
     def known(self, tier: Tier, keys: Keys) -> Period:
@@ -280,7 +280,7 @@ class InForce:
         if known := self._periods.get(identity):
             return known
         amounts, until = amounts_at(start, tier.policy, overrides, dict(scales))
-        in_force = self._tiers.with_amounts(tier, amounts) if amounts else tier
+        in_force = self.tiers.with_amounts(tier, amounts) if amounts else tier
         period = Period(overrides, until, tier=in_force, own_tier=tier, scales=scales)
         return self._periods.add(identity, period)
 

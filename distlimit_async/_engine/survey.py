@@ -11,9 +11,10 @@ from typing import Any, TypeVar
 from distlimit_async._core.changes import Change, Fetch, Read, Reading, Stored
 from distlimit_async._core.records import ALL_LIMITS, OVERRIDE, read_override
 from distlimit_async._core.usage import Usage, as_datetime, usage_from
+from distlimit_async._engine.cycles import Cycles
 from distlimit_async._engine.in_force import InForce
 from distlimit_async._engine.tier import Tier
-from distlimit_async.backends.listing import Kind, Scope
+from distlimit_async.backends.listing import Entry, Kind, Scope
 from distlimit_async.calls import StoredKey
 
 T = TypeVar("T")
@@ -56,45 +57,77 @@ def key_as_text(key: StoredKey) -> str:
 
 
 class Scan:
-    """One pass. It keeps the keys that it has given on disk, so that its memory stays flat."""
+    """One pass. What it must remember of each key is on disk, so that its memory stays flat.
+
+    Where there are calendar limits, it first goes over the keys to find those with cycles of their
+    own, which it then reads in those.
+    """
 
     def __init__(self, tier: Tier, in_force: InForce) -> None:
         self._tier, self._in_force, counts = tier, in_force, tier.gate.counts
         self._ours = {counts.kind_of(one) for one in counts.limits if not one.strategy.is_learned}
         self._cursor: object = None
-        self._given = sqlite3.connect("", check_same_thread=False)  # a temporary file, once large
-        self._given.execute("CREATE TABLE given (key BLOB PRIMARY KEY) WITHOUT ROWID")
+        self._cycles = Cycles(tier)
+        self._seeks_cycles, self._has_cycles = bool(self._cycles), False
+        self._disk = sqlite3.connect("", check_same_thread=False)  # a temporary file, once large
+        self._disk.execute("CREATE TABLE given (key BLOB PRIMARY KEY) WITHOUT ROWID")
+        self._disk.execute("CREATE TABLE cycles (key BLOB, name, shape, PRIMARY KEY (key, name))")
         self.kinds: set[Kind] = set()  # of the counts that it has met
+        self.tiers: dict[StoredKey, Tier] = {}  # of the last page's keys that have their own cycle
         self.progress: float | None = None  # an estimate from 0 to 1, if the store has one
         self.is_over = False
 
     def close(self) -> None:
-        self._given.close()
+        self._disk.close()
 
     async def next_page(self) -> list[tuple[StoredKey, dict[str, Usage]]]:
         """Some keys, perhaps none, each with its usage."""
         tier = self._tier
         if self._cursor is None:
             await self._in_force.refresh(tier)
-        entries, self._cursor, self.progress = await tier.gate.counts.page(Scope(), self._cursor)
-        self.is_over = self._cursor is None
-        self.kinds.update(each.kind for each in entries if each.kind)
+        entries, self._cursor, progress = await tier.gate.counts.page(Scope(), self._cursor)
+        if self._seeks_cycles:
+            self._note_cycles(entries)
+            self._seeks_cycles = self._cursor is not None
+            return []
+        self.is_over, self.progress, self.tiers = self._cursor is None, progress, {}
+        self.kinds.update(map(self._cycles.usual, {each.kind for each in entries if each.kind}))
         # Other limits' counts cannot be read, and a learned rate has no usage to show for it.
         foreign = {each.key for each in entries if each.kind and each.kind not in self._ours}
         keys = [*{each.key: None for each in entries if each.record in ("", OVERRIDE)}]
         found = []
         for some in _batches(keys, max(_MOST_CHANGES // (1 + len(tier.policy.limits)), 1)):
-            for key, is_overridden, usage in await self._read(some):
+            for key, is_overridden, usage in await self._read(tier, some):
                 is_in_use = any(each.used or each.blocked_until for each in usage.values())
                 if (is_in_use or is_overridden or key in foreign) and self._is_new(key):
+                    if self._has_cycles and (own := self._tier_of(key, usage)):
+                        ((_, _, usage),), self.tiers[key] = await self._read(own, [key]), own
                     found.append((key, usage))
         return found
 
+    def _note_cycles(self, entries: Sequence[Entry]) -> None:
+        kinds = {each.kind for each in entries}
+        names = {kind: name for kind in kinds if (name := self._cycles.limit_of(kind))}
+        rows = [
+            (_as_bytes(each.key), ascii(names[each.kind]), each.kind.shape)
+            for each in entries
+            if each.kind and each.kind in names
+        ]
+        self._disk.executemany("REPLACE INTO cycles VALUES (?, ?, ?)", rows)
+        self._has_cycles |= bool(rows)
+
+    def _tier_of(self, key: StoredKey, usage: Mapping[str, Usage]) -> Tier | None:
+        """That of the key's own cycles, where it has no usage in the usual ones."""
+        query = "SELECT name, shape FROM cycles WHERE key = ?"
+        stored = dict(self._disk.execute(query, [_as_bytes(key)]))
+        shapes = {n: stored[ascii(n)] for n in usage if ascii(n) in stored and not usage[n].used}
+        return self._in_force.tiers.with_limits(self._cycles.limits_in(shapes)) if shapes else None
+
     async def _read(
-        self, keys: Sequence[StoredKey]
+        self, own: Tier, keys: Sequence[StoredKey]
     ) -> list[tuple[StoredKey, bool, dict[str, Usage]]]:
         """Each key, whether it has an override, and its usage. Those that have are read twice."""
-        own, width = self._tier, len(self._tier.policy.limits)
+        width = len(own.policy.limits)
         usual = self._in_force.under(own, ("",) * width).tier
         changes: list[Change[Any]] = [Fetch(0, key, OVERRIDE) for key in keys]
         results = await usual.gate.counts.adjust(changes + _reads(keys, width))
@@ -111,8 +144,12 @@ class Scan:
         return [(key, key in overridden, usage) for key, usage in usages.items()]
 
     def _is_new(self, key: StoredKey) -> bool:
-        data = b"#" + key if isinstance(key, bytes) else b" " + key.encode("utf-8", "surrogatepass")
-        return self._given.execute("INSERT OR IGNORE INTO given VALUES (?)", [data]).rowcount > 0
+        added = self._disk.execute("INSERT OR IGNORE INTO given VALUES (?)", [_as_bytes(key)])
+        return added.rowcount > 0
+
+
+def _as_bytes(key: StoredKey) -> bytes:
+    return b"#" + key if isinstance(key, bytes) else b" " + key.encode("utf-8", "surrogatepass")
 
 
 async def overrides(tier: Tier, in_force: InForce) -> list[Override]:

@@ -84,7 +84,10 @@ async def verify(tier: Tier, ticket: Ticket, in_force: InForce) -> bool:
         _log.warning("could not settle a call to %r: %s", tier.reporter.name, outage)
         return False
     if ticket.is_signed and not any(map(ticket.is_signed_with, register.secrets())):
-        raise ValueError("the ticket has been altered, or was issued on another store")
+        raise ValueError(
+            "the ticket has been altered, or was issued on another store, or in an outage by a "
+            "process that has never reached this one"
+        )
     record = register.record
     is_too_new = record is not None and ticket.expires_at > record.since + _DEPLOY + LIFETIME
     if not ticket.is_signed and (is_too_new or not is_shared):

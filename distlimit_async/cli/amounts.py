@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import click
 from rich.text import Text
 
 from distlimit_async import AsyncLimiter, Override
 from distlimit_async._engine import survey
+from distlimit_async._engine.cycles import Cycles
 from distlimit_async.calls import Key
-from distlimit_async.cli import mismatch, naming, output
+from distlimit_async.cli import mismatch, naming, output, stored
 from distlimit_async.cli.output import shown
-from distlimit_async.cli.values import duration, factor, limit_option, read_amounts, read_key
+from distlimit_async.cli.values import duration, factor, limit_option, read_amounts
 
 _for_option = click.option(
     "--for",
@@ -34,22 +36,33 @@ def override(
 ) -> None:
     """Give KEY other amounts in every process: quota=50000, burst=unlimited."""
     if remove == bool(amounts) or (remove and seconds is not None):
-        raise click.UsageError("give amounts, such as 500 or quota=500; or else only --remove")
-    _check_duration(seconds, "--remove")
-    limiter = naming.limiter()
-    key, new = read_key(limiter, text, limits), None if remove else read_amounts(amounts)
-
-    async def work() -> list[Override]:
-        await mismatch.check(limiter, key, refuse=not remove)
-        await (
-            limiter.remove_override(key)
-            if new is None
-            else limiter.override(key, new, seconds=seconds)
+        raise click.UsageError(
+            "after KEY, give amounts, such as 500 or quota=500; or else only --remove, with "
+            "--limit NAME for one limit"
         )
-        return await overrides_of(limiter, key)
+    _check_duration(seconds, "--remove")
+    limiter, key = naming.limiter_and_key(text, limits)
+    new = None if remove else read_amounts(amounts, limits or [*limiter.limits])
 
-    in_force = naming.complete(naming.backend_of(limiter), work())
-    click.echo(f"{shown(key)}: {'; '.join(map(describe, in_force)) or 'no override'}")
+    async def work() -> str:
+        await mismatch.check(limiter, key, refuse=not remove)
+        before = await overrides_of(limiter, key)
+        if new is None:
+            await limiter.remove_override(key)
+        else:
+            await limiter.override(key, new, seconds=seconds)
+        after = await overrides_of(limiter, key)
+        if not after:
+            return "override removed" if before else "had no override"
+        said = "; ".join(map(describe, after))
+        if seconds is not None and seconds < math.inf:
+            said += f", set for {output.spell(seconds)}"
+        if new is not None and (replaced := _replaced(before, after)):
+            said += f", in place of {'; '.join(map(describe, replaced))}"
+        decision = await stored.peek(limiter, key)
+        return said if decision else f"{said}; now {output.verdict(decision)}"
+
+    click.echo(f"{shown(key)}: {naming.complete(naming.backend_of(limiter), work())}")
 
 
 @click.command()
@@ -67,9 +80,17 @@ def scale(by: float, limits: Sequence[str], seconds: float | None) -> None:
     """Multiply every key's amounts by FACTOR: 0.5, 50%, 1/2. 1 ends a scale, and 0 denies."""
     _check_duration(seconds, "scale 1")
     limiter = naming.limiter()
+    if by != 1 and not limits and len(Cycles(limiter._tier).names) == len(limiter.limits):
+        raise click.UsageError(
+            "this limiter has only calendar windows, which a scale spares unless it names them, "
+            f"as with --limit {next(iter(limiter.limits))}"
+        )
 
     async def work() -> list[Override]:
-        await mismatch.check(limiter, None, refuse=False)
+        if by == 1 or "limiter" in naming.given_options():
+            await mismatch.check(limiter, None, refuse=False)
+        else:
+            await mismatch.check_before_scale(limiter)
         await limiter.scale(by, limits=limits or None, seconds=seconds)
         return await survey.scales(limiter._tier, limiter._engine.in_force)
 
@@ -113,11 +134,24 @@ def describe(change: Override) -> str:
 def _change(change: Override) -> str:
     if change.factor is not None:
         limits = ", ".join(map(shown, change.limits or ["all but calendar windows"]))
-        return f"{limits} scaled by {change.factor:g}"
+        return f"{limits} " + (
+            "not scaled" if change.factor == 1 else f"scaled by {change.factor:g}"
+        )
     return ", ".join(
         f"{shown(name)}={'unlimited' if amount == math.inf else format(amount, ',')}"
         for name, amount in change.amounts.items()
     )
+
+
+def _replaced(before: Sequence[Override], after: Sequence[Override]) -> list[Override]:
+    kept = {(each.key, each.expires_at, *pair) for each in after for pair in each.amounts.items()}
+    parts = (
+        replace(each, amounts={name: amount})
+        for each in before
+        for name, amount in each.amounts.items()
+        if (each.key, each.expires_at, name, amount) not in kept
+    )
+    return [*parts]
 
 
 def _check_duration(seconds: float | None, ending: str) -> None:

@@ -1,12 +1,11 @@
 """The commands that read or change one key."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import click
 from rich.text import Text
 
-from distlimit_async import AsyncLimiter, Decision, Override
+from distlimit_async import AsyncLimiter, Decision, Override, Usage
 from distlimit_async._engine import survey
 from distlimit_async.backends.listing import Scope
 from distlimit_async.calls import Key, stored_key
@@ -24,16 +23,17 @@ from distlimit_async.cli.values import cost_option, duration, limit_option, read
 @naming.options
 def peek(text: str, limits: Sequence[str], costs: Sequence[str], as_json: bool) -> None:
     """Show whether a call on KEY would fit, and if not, why. This charges nothing."""
-    limiter, cost = naming.limiter(), read_cost(costs)
-    key = read_key(limiter, text, limits)
+    cost = read_cost(costs)
+    limiter, key = naming.limiter_and_key(text, limits)
 
-    async def work() -> tuple[Decision, list[Override], dict[str, SlotsInUse]]:
+    async def work() -> tuple[Decision, list[Override], dict[str, SlotsInUse], list[str]]:
         decision = await stored.peek(limiter, key, cost)
         # A block is the answer whatever the limits are.
         await mismatch.check(limiter, key, refuse=not decision.blocked)
-        return decision, await _changes_for(limiter, key), await slots_of(limiter, key, decision)
+        changes, slots = await _changes_for(limiter, key), await slots_of(limiter, key, decision)
+        return decision, changes, slots, [*_hints(decision, await limiter.usage(key))]
 
-    decision, changes, slots = naming.complete(naming.backend_of(limiter), work())
+    decision, changes, slots, hints = naming.complete(naming.backend_of(limiter), work())
     if limiter.shadow and not decision:
         output.say("the limiter is in shadow mode, so it lets this call through all the same")
     if as_json:
@@ -46,13 +46,15 @@ def peek(text: str, limits: Sequence[str], costs: Sequence[str], as_json: bool) 
     table = output.table(*output.FIGURES, "Strategy")
     for name, status in decision.limits.items():
         table.add_row(*output.figures(name, decision), Text(repr(status.strategy)))
-    output.show(Text(f"{shown(key)}: {_describe(decision)}"), table)
+    output.show(Text(f"{shown(key)}: {output.verdict(decision)}"), table)
     for each in changes:
         whose = "Scale" if each.key is None else f"Override of {shown(each.key)}"
         click.echo(f"{whose}: {amounts.describe(each)}")
     for name, in_use in slots.items():
         for line in in_use.lines():
             click.echo(f"{shown(name)}: {line}")
+    for hint in hints:
+        click.echo(hint)
 
 
 @click.command()
@@ -61,8 +63,7 @@ def peek(text: str, limits: Sequence[str], costs: Sequence[str], as_json: bool) 
 @naming.options
 def reset(text: str, limits: Sequence[str]) -> None:
     """Forget KEY's usage, and free its slots. A block or an override stays."""
-    limiter = naming.limiter()
-    key = read_key(limiter, text, limits)
+    limiter, key = naming.limiter_and_key(text, limits)
 
     async def work() -> Decision:
         await mismatch.check(limiter, key, refuse=True)
@@ -70,7 +71,7 @@ def reset(text: str, limits: Sequence[str]) -> None:
         return await stored.peek(limiter, key)
 
     after = naming.complete(naming.backend_of(limiter), work())
-    still = f", but still {_describe(after)}; unblock lifts that" if after.blocked else ""
+    still = f", but still {output.verdict(after)}; unblock lifts that" if after.blocked else ""
     click.echo(f"{shown(key)}: reset{still}")
 
 
@@ -116,7 +117,7 @@ def unblock(text: str, limits: Sequence[str]) -> None:
     before, after = naming.complete(naming.backend_of(limiter), work())
     if after.blocked:
         raise Failure(f"{shown(key)} is still blocked, as a whole key; unblock it without --limit")
-    still = "" if after else f", but is {_describe(after)}"
+    still = "" if after else f", but is {output.verdict(after)}"
     click.echo(f"{shown(key)}: {'unblocked' if before.blocked else 'was not blocked'}{still}")
 
 
@@ -144,12 +145,11 @@ async def _changes_for(limiter: AsyncLimiter, key: Key) -> list[Override]:
     return scales + await amounts.overrides_of(limiter, key)
 
 
-def _describe(decision: Decision) -> str:
-    if decision:
-        return "allowed"
-    wait = spell(decision.retry_after)
-    if decision.blocked and decision.retry_after < math.inf:
-        return f"blocked for {wait}"
-    if decision.limits[decision.limit_name].strategy.is_leased:
-        wait = "as long as its slots are in use"
-    return f"denied by limit {shown(decision.limit_name)} for {wait}"
+def _hints(decision: Decision, usage: Mapping[str, Usage]) -> Iterator[str]:
+    """Signs that the key or the tier is not the one that was meant."""
+    if decision and not any(each.used or each.rate for each in usage.values()):
+        yield "It has no usage now. If it should, check that this is the key that the program uses."
+    for name, each in usage.items():
+        if each.capacity and each.used > each.capacity:
+            used = f"It has used {each.used:,} of {shown(name)}"
+            yield f"{used}. If it is on a larger plan, name that tier."

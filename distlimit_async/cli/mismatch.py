@@ -6,6 +6,7 @@ A wrong name, period or strategy names counts that nobody writes, so every key w
 from collections.abc import Iterable
 
 from distlimit_async import AsyncLimiter, Concurrency
+from distlimit_async._engine.cycles import Cycles
 from distlimit_async.backends.listing import CommandRefused, Entry, Kind, Scope
 from distlimit_async.calls import Key, stored_key
 from distlimit_async.cli import stored
@@ -65,11 +66,11 @@ async def check(limiter: AsyncLimiter, key: Key | None, *, refuse: bool) -> None
         entries = await _sample(limiter, Scope())
     except CommandRefused as refusal:
         return say(f"could not compare the limits with what is stored: {refusal}")
-    ours, in_use, warnings = kinds_of(limiter), _kinds_in(entries), []
+    ours, in_use, warnings = kinds_of(limiter), _kinds_in(limiter, entries), []
     texts = [] if key is None else [key] if isinstance(key, str) else sorted({*key.values()})
     for text in texts if not in_use or in_use - ours else ():  # On Redis, each is a whole scan.
         pages = stored.pages(limiter, Scope(stored_key(text)))
-        its_own = _kinds_in([entry async for page in pages for entry in page])
+        its_own = _kinds_in(limiter, [entry async for page in pages for entry in page])
         in_use |= its_own  # which the sample may have missed
         if are_all_other(limiter, its_own):
             warnings.append(differs(f"the key {text!r} is", its_own, limiter))
@@ -86,11 +87,24 @@ async def check(limiter: AsyncLimiter, key: Key | None, *, refuse: bool) -> None
         say(warning)
 
 
+async def check_before_scale(limiter: AsyncLimiter) -> None:
+    """Fail if other limits or names than these are in use, so that a scale would reach nobody."""
+    try:
+        entries = await _sample(limiter, Scope())
+        others = [] if entries else await _sample(limiter, Scope(every_limiter=True))
+    except CommandRefused as refusal:
+        return say(f"could not compare the limits with what is stored: {refusal}")
+    if others:
+        raise Failure(f"{await nothing_stored(limiter)}; check --name, {_ADVICE}")
+    await check_before_scan(limiter)
+    await check(limiter, None, refuse=False)
+
+
 async def check_before_scan(limiter: AsyncLimiter) -> None:
     """Fail if every key would look unused, before any has been printed."""
-    if are_all_other(limiter, kinds := _kinds_in(await _sample(limiter, Scope()))):
+    if are_all_other(limiter, kinds := _kinds_in(limiter, await _sample(limiter, Scope()))):
         async for page in stored.pages(limiter, Scope()):
-            if not are_all_other(limiter, kinds | _kinds_in(page)):
+            if not are_all_other(limiter, kinds | _kinds_in(limiter, page)):
                 return
         raise Failure(differs(f"the keys of {limiter.name!r} are", kinds, limiter))
 
@@ -106,13 +120,14 @@ async def _sample(limiter: AsyncLimiter, scope: Scope) -> list[Entry]:
     return entries
 
 
-def _kinds_in(entries: Iterable[Entry]) -> set[Kind]:
-    return {entry.kind for entry in entries if entry.kind}
+def _kinds_in(limiter: AsyncLimiter, entries: Iterable[Entry]) -> set[Kind]:
+    """A customer's own cycle is no mismatch."""
+    return {*map(Cycles(limiter._tier).usual, {entry.kind for entry in entries if entry.kind})}
 
 
 def _describe(kinds: set[Kind]) -> str:
     names = {strategy.code: name for name, strategy in STRATEGIES.items()}
-    names["cw"] = "calendar-window"
+    names |= {"cw": "calendar-window", "lr": "LearnedRate"}
     described = []
     for limit, shape in kinds:
         code, _, period = shape.partition("-")

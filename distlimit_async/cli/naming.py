@@ -5,7 +5,7 @@ import os
 import pkgutil
 import re
 import sys
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import redirect_stdout
 from importlib.util import find_spec
 from typing import Any, TypeVar
@@ -29,7 +29,9 @@ from distlimit_async import (
 from distlimit_async._core.policy import Limits
 from distlimit_async._engine.engine import Engine
 from distlimit_async.backends.base import Backend
-from distlimit_async.cli.values import by_name, duration, whole_number
+from distlimit_async.calls import Key
+from distlimit_async.cli import stored
+from distlimit_async.cli.values import by_name, duration, read_key, whole_number
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
@@ -86,6 +88,13 @@ def limiter(*, may_create_file: bool = False) -> AsyncLimiter:
     if isinstance(backend, SQLiteBackend) and not (may_create_file or os.path.exists(backend.path)):
         raise click.UsageError(f"there is no file {backend.path!r}; only `run` would create one")
     return found
+
+
+def limiter_and_key(text: str, limits: Sequence[str]) -> tuple[AsyncLimiter, Key]:
+    """The key that KEY and `--limit` give, and the limiter in that key's own cycle."""
+    found = limiter()
+    key = read_key(found, text, limits)
+    return complete(backend_of(found), stored.in_own_cycle(found, key)), key
 
 
 def _named(given: dict[str, Any]) -> AsyncLimiter:
@@ -214,7 +223,10 @@ def import_limiter(text: str) -> AsyncLimiter:
             _set_django_up()
             found = pkgutil.resolve_name(path)
     except (Exception, SystemExit) as error:
-        raise click.UsageError(f"cannot import {path}: {type(error).__name__}: {error}") from None
+        said = f"{type(error).__name__}: {error}"
+        if isinstance(error, ModuleNotFoundError):
+            said += "; run this in the project's folder, or put that in PYTHONPATH"
+        raise click.UsageError(f"cannot import {path}: {said}") from None
     if isinstance(found, Limiter):
         found = _as_async(found)
     if not isinstance(found, AsyncLimiter):

@@ -163,3 +163,14 @@ def fields(decision: Decision) -> dict[str, Any]:
 
 def print_json(value: object) -> None:
     click.echo(json.dumps(value, indent=2))
+
+
+def verdict(decision: Decision) -> str:
+    if decision:
+        return "allowed"
+    wait = spell(decision.retry_after)
+    if decision.blocked and decision.retry_after < math.inf:
+        return f"blocked for {wait}"
+    if decision.limits[decision.limit_name].strategy.is_leased:
+        wait = "as long as its slots are in use"
+    return f"denied by limit {shown(decision.limit_name)} for {wait}"

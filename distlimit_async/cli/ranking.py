@@ -5,6 +5,7 @@ import heapq
 from collections.abc import AsyncIterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -41,7 +42,9 @@ async def rank(limiter: AsyncLimiter, most: int) -> AsyncIterator[Ranking]:
     """Yield the ranking as it grows, with up to `most` rows of each sort."""
 
     async def merged(rows: list[Row], keys: list[StoredKey]) -> list[Row]:
-        decisions = await asyncio.gather(*(stored.peek_stored_key(limiter, key) for key in keys))
+        tiers = (scan.tiers.get(key, limiter._tier) for key in keys)
+        peeks = map(partial(stored.peek_stored_key, limiter), tiers, keys)
+        decisions = await asyncio.gather(*peeks)
         return heapq.nsmallest(most, [*rows, *map(_row, keys, decisions)], key=attrgetter("rank"))
 
     with closing(Scan(limiter._tier, limiter._engine.in_force)) as scan:

@@ -16,7 +16,7 @@ from distlimit_async._engine.survey import Scan, key_as_text
 from distlimit_async.calls import Key, StoredKey
 from distlimit_async.cli import mismatch, naming, output
 from distlimit_async.cli.output import shown
-from distlimit_async.cli.values import limit_option, read_key
+from distlimit_async.cli.values import limit_option
 
 Keys = AsyncIterator[tuple[StoredKey, Mapping[str, Usage]]]
 
@@ -42,8 +42,8 @@ def usage(
         raise click.UsageError("give a KEY or --all, and not both")
     if as_json and as_csv:
         raise click.UsageError("give --json or --csv, not both")
-    limiter = naming.limiter()
     if text is None:
+        limiter = naming.limiter()
         for name in limits:
             if name not in limiter.limits:
                 raise limiter._policy.unknown(name, "option --limit")
@@ -51,7 +51,8 @@ def usage(
         has_bar = write is _write_table or not sys.stdout.isatty()  # Rows would tear it.
         work = write(_every_key(limiter, limits, has_bar))
     else:
-        work = _one_key(limiter, read_key(limiter, text, limits), as_json, as_csv)
+        limiter, key = naming.limiter_and_key(text, limits)
+        work = _one_key(limiter, key, as_json, as_csv)
     naming.complete(naming.backend_of(limiter), work)
 
 

@@ -14,6 +14,7 @@ from distlimit_async.calls import Cost, Key
 from distlimit_async.units import CENTURY, SECOND
 
 _NUMBER = r"(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)"
+_LEAST_PERCENTAGE = 10  # A factor from this up needs a sign to say that it is not one.
 _TERM = rf"({_NUMBER}) ?([a-z]+) ?"
 
 limit_option = click.option(
@@ -41,6 +42,8 @@ def duration(text: str) -> float:
     rule = f"write a duration like 90, 15m, 1h30m or 7d (ms, s, m, h, d, w), not {text!r}"
     if words in ("forever", "inf"):
         return math.inf
+    if re.search(r"\d ?M\b", text) and re.fullmatch(rf"{_NUMBER} ?m", words):
+        raise click.BadParameter(f"{text!r} could be months; write 1m for a minute, or 30d")
     if re.fullmatch(_NUMBER, words):
         words += "s"
     if not re.fullmatch(f"(?:{_TERM})+", words):
@@ -67,7 +70,10 @@ def factor(text: str) -> float:
         found := re.fullmatch(rf"x?({_NUMBER}|[0-9]+/[1-9][0-9]*) ?([%x]?)", text.strip().lower())
     ):
         raise click.BadParameter(f"write a factor like 0.5, 50% or 1/2, not {text!r}")
-    return float(Fraction(found[1]) / (100 if found[2] == "%" else 1))
+    number = Fraction(found[1])
+    if number >= _LEAST_PERCENTAGE and found[0] == found[1]:
+        raise click.BadParameter(f"{text!r} could be a percentage; write {number}% or {number}x")
+    return float(number / (100 if found[2] == "%" else 1))
 
 
 def by_name(option: str, items: Sequence[str]) -> dict[str, str]:
@@ -105,13 +111,23 @@ def read_cost(costs: Sequence[str]) -> Cost:
     return {name: whole_number("--cost", text) for name, text in by_name("--cost", costs).items()}
 
 
-def read_amounts(amounts: Sequence[str]) -> Amounts:
+def read_amounts(amounts: Sequence[str], names: Sequence[str]) -> Amounts:
+    """`names` are those of the limits that the amounts may be for."""
+
     def amount(text: str) -> float:
         is_unlimited = text.strip().lower() in ("unlimited", "inf", "infinity")
         return math.inf if is_unlimited else whole_number("an amount, if not 'unlimited',", text)
 
-    if len(amounts) == 1 and "=" not in amounts[0]:
+    if len(amounts) == len(names) == 1 and "=" not in amounts[0]:
         return amount(amounts[0])
+    for text in (each for each in amounts if "=" not in each):
+        is_duration = re.fullmatch(f"(?:{_TERM})+", text.lower()) and text not in names
+        advice = (
+            f"--for {text}"
+            if is_duration
+            else f"each amount like {names[-1].partition('=')[0]}=500"
+        )
+        raise click.UsageError(f"{text!r} is not NAME=AMOUNT; write {advice}")
     return {name: amount(text) for name, text in by_name("the amount", amounts).items()}
 
 

@@ -3,7 +3,7 @@
 from calendar import monthrange
 from datetime import date, datetime, time, timedelta
 from functools import cache
-from typing import Literal
+from typing import Any, Literal, cast
 from zoneinfo import ZoneInfo, available_timezones
 
 from distlimit_async.strategies.base import choice, read_lua
@@ -13,6 +13,7 @@ from distlimit_async.units import SECOND
 _NAMES = {"day": "1d", "week": "1w", "month": "1mo", "year": "1y"}
 _FEWEST_DAYS = {"day": 1, "week": 7, "month": 28, "year": 365}
 _PLAIN_ANCHOR = datetime(2001, 1, 1)  # a Monday, so it begins a window of every unit
+_LEAP_YEAR = 2000
 
 
 @cache
@@ -103,6 +104,19 @@ class CalendarWindow(Window):
             self._set(anchor=anchor, _wall_anchor=_wall_time(anchor, zone))
             if (phase := _phase(self._wall_anchor, word)) != _phase(_PLAIN_ANCHOR, word):
                 self._set(shape=f"{self.shape}@{phase}")
+
+    def in_shape(self, shape: str) -> "CalendarWindow":
+        """The same amount and unit, with the zone and anchor that a stored shape has."""
+        zone, _, phase = shape.split("-", 2)[2].partition("@")
+        day, _, time_of_day = phase.partition("T")
+        anchor = None
+        if phase:
+            month, number = divmod(int(day or 1), 100)
+            year = _PLAIN_ANCHOR.year if self.unit == "week" else _LEAP_YEAR
+            anchor = datetime.combine(
+                date(year, month or 1, number), time.fromisoformat(time_of_day)
+            )
+        return CalendarWindow(self.limit, cast(Any, self.unit), tz=zone, anchor=anchor)
 
     @property
     def default_name(self) -> str:

@@ -47,7 +47,8 @@ return function(initial, least, most, span)
         s[PASSED], s[BUSY] = s[PASSED] - floor(s[PASSED] / 8), s[BUSY] - floor(s[BUSY] / 8)
       end
       s[PASSED], s[BUSY] = min(s[PASSED] + cost, MAX_USED), min(s[BUSY] + step, CENTURY)
-      s[AGE], s[TRUST] = min(s[AGE] + step, CENTURY), min(s[TRUST] + 1, FULL_TRUST)
+      s[AGE] = min(s[AGE] + step, CENTURY)
+      s[TRUST] = min(s[TRUST] + 1, max(FULL_TRUST, floor(TRUSTED_FOR / max(step, MILLISECOND))))
     end
     s[STAMP], s[RATE] = now, rate
     s[LAPSE] = min(max(free_at, now) + step + KEPT_FOR, now + CENTURY)

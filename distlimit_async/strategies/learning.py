@@ -27,6 +27,7 @@ REGROWTH = 0.05  # roughly, over the first `patience` after an overload
 TRIM, CUT = 0.98, 0.9  # for a stray refusal, and for an overload
 MARGIN, DEEPEST = 0.95, 0.05  # under what has got through; and of the rate before, at the least
 FULL_TRUST, DISTRUST = 120, 40  # Each admission adds 1, and each refusal takes the latter away.
+TRUSTED_FOR = 200 * MILLISECOND  # Fast calls meet more runs of stray refusals, so earn more trust.
 LEAST_PATIENCE, MOST_PATIENCE = 20 * SECOND, 3 * MINUTE
 LEAST_PAUSE, LONGEST_PAUSE = 20 * MILLISECOND, MINUTE  # before a probe
 LEEWAY = 150 * MILLISECOND  # for a probe's refusal, since the next call may be booked ahead
@@ -87,7 +88,8 @@ def admit(pace: Pace, now: int, cost: int, bounds: Bounds) -> None:
         if pace.busy > max(MEMORY, 50 * step):  # An eighth is forgotten.
             pace.passed, pace.busy = pace.passed - pace.passed // 8, pace.busy - pace.busy // 8
         pace.passed, pace.busy = min(pace.passed + cost, MAX_USED), min(pace.busy + step, CENTURY)
-        pace.age, pace.trust = min(pace.age + step, CENTURY), min(pace.trust + 1, FULL_TRUST)
+        pace.age = min(pace.age + step, CENTURY)
+        pace.trust = min(pace.trust + 1, max(FULL_TRUST, TRUSTED_FOR // max(step, MILLISECOND)))
     pace.rate, pace.free_at = rate, min(max(pace.free_at, now) + step, now + CENTURY - KEPT_FOR)
 
 

@@ -188,6 +188,15 @@ async def test_a_wrong_login_is_no_outage(host, limiter_on, login, database, rem
     assert "hunter2" not in f"{error.value} {error.value.__cause__}"
 
 
+async def test_a_wrong_password_is_named_on_a_server_that_takes_only_tls(limiter_on):
+    with Postgres(tls=True) as server:
+        rules = server.directory / "data" / "pg_hba.conf"
+        rules.write_text(rules.read_text().replace("host all all", "hostssl all all"))
+        server.sql("SELECT pg_reload_conf()")
+        with pytest.raises(BackendMisconfigured, match=r"pg_hba\.conf.*user and password"):
+            await limiter_on(server.url_for("nobody:hunter2")).try_acquire("k")
+
+
 async def test_a_server_with_no_room_for_the_role_is_an_outage(host, limiter_on):
     host.sql("CREATE ROLE late LOGIN PASSWORD 'pw' CONNECTION LIMIT 0")
     with pytest.raises(BackendUnavailable, match="too many connections"):

@@ -5,10 +5,11 @@ import io
 import json
 import os
 import socket
+from datetime import date, timedelta
 
 import pytest
 
-from distlimit_async import AsyncLimiter, Concurrency
+from distlimit_async import AsyncLimiter, CalendarWindow, Concurrency
 from tests.cli.process import API, Cli
 from tests.support.servers import wait_until
 from tests.support.stores import backend_on
@@ -46,7 +47,8 @@ async def test_changes_are_made_shown_and_ended(store, named):
         "acme",
     ]
     assert cli.ok("scale", "1", *NAMED) == "api: no scale\n"
-    assert cli.ok("override", "acme", "--remove", *NAMED) == "acme: no override\n"
+    assert cli.ok("override", "acme", "--remove", *NAMED) == "acme: override removed\n"
+    assert cli.ok("override", "acme", "--remove", *NAMED) == "acme: had no override\n"
     assert await named.overrides() == []
 
 
@@ -122,6 +124,10 @@ async def test_peek_says_who_holds_the_slots(store):
         (["override", "k", "many"], "'unlimited'"),
         (["override", "k", "quota=5"], "'quota', but the limits are '1h'"),
         (["override", "k", "5", "--for", "0"], "longer than 0"),
+        (["override", "k", "5", "--for", "1M"], "1m for a minute, or 30d"),
+        (["override", "k", "1h=5", "14d"], "--for 14d"),
+        (["override", "k", "1h", "5"], "like 1h=500"),
+        (["scale", "50"], "50% or 50x"),
         (["scale", "0,5"], "like 0.5, 50% or 1/2"),
         (["scale", "1/0"], "like 0.5, 50% or 1/2"),
         (["scale", "0.5", "--limit", "burst"], "'burst', but the limits are '1h'"),
@@ -133,3 +139,40 @@ async def test_mistakes(cli, api, words, message):
     await api.try_acquire("k")
     assert message in cli.error(*words, *API, status=2)
     assert await api.overrides() == []
+
+
+@pytest.mark.parametrize("store", ["sqlite"], indirect=True)
+async def test_what_an_operator_may_have_missed_is_said(store, named):
+    cli = Cli(store)
+    assert "has no usage now" in cli.ok("peek", "ACME", *NAMED)
+    cli.ok("override", "acme", "quota=500", *NAMED)
+    said = cli.ok("override", "acme", "quota=20", "--for", "14", *NAMED)
+    assert "for 14s, in place of quota=500 for good" in said
+    assert "now denied by limit quota" in said
+    assert "has used 30 of quota" in cli.ok("peek", "acme", *NAMED)
+    wrong_name = [each.replace("api", "API") for each in NAMED]
+    assert "the names in use are 'api'" in cli.error("scale", "50%", *wrong_name, status=1)
+    assert cli.json("overrides", *NAMED)[0]["factor"] is None
+    cli.ok("scale", "50%", *NAMED)
+    assert "burst not scaled" in cli.ok("scale", "1", "--limit", "burst", *NAMED)
+
+
+@on_each_store
+async def test_a_customers_own_cycle_is_found(store, tmp_path):
+    (tmp_path / "shop.py").write_text(
+        "from distlimit_async import *\n"
+        f"api = Limiter(CalendarWindow(100, 'year'), backend_from_url({store!r}), name='api')"
+    )
+    cli, options = Cli(cwd=tmp_path), ["--limiter", "shop:api"]
+    async with backend_on(store) as backend:
+        cycle = CalendarWindow(100, "year", anchor=date.today() - timedelta(days=100))
+        own = AsyncLimiter(cycle, backend, name="api")
+        await own.charge("acme", cost=60)
+        assert cli.json("peek", "acme", *options)["remaining"] == 40
+        cli.ok("override", "acme", "500", *options)
+        assert [row["remaining"] for row in cli.json("top", *options)] == [440]
+        [row] = cli.json("usage", "--all", *options)
+        assert row == cli.json("usage", "acme", *options) and row["limits"]["1y"]["used"] == 60
+        cli.ok("reset", "acme", *options)
+        assert (await own.usage("acme"))["1y"].used == 0
+    assert "only calendar windows" in cli.error("scale", "0", *options, status=2)

@@ -118,7 +118,7 @@ def test_a_header_that_only_late_requests_have(replay):
     plain = {"ts": 1772445600, "ip": "192.0.2.1"}
     entries = [plain] * 1500 + [plain | {"headers": {"X-Api-Key": ["k"]}}] * 3
     log = "\n".join(map(json.dumps, entries))
-    assert replay.refused(log, "--key", "x-api-key") == {"192.0.2.1": 1498, "k": 1}
+    assert replay.refused(log, "--key", "x-api-key") == {"192.0.2.1": 1498, "...k": 1}
 
 
 @pytest.mark.parametrize(
@@ -232,3 +232,13 @@ def test_limits_of_size(replay, monkeypatch):
 )
 def test_errors_name_the_cause(replay, log, args, message):
     assert message in replay.error(log, *args)
+
+
+def test_a_credential_as_the_key_is_not_printed(replay):
+    log = "time,ip,X-Api-Key\n" + "2026-03-02 10:00,192.0.2.1,sk-0123456789abcdef\n" * 3
+    assert replay.refused(log, "--key", "x-api-key") == {"...cdef": 1}
+
+
+def test_private_clients_in_the_chosen_field_are_no_proxy(replay):
+    replay(LINE.replace("203.0.113.7", "10.0.0.1").rstrip() + ' "10.0.0.9"', "--key", "extra1")
+    assert replay.warnings == ""

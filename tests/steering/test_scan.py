@@ -2,10 +2,11 @@
 
 import asyncio
 import hashlib
+from datetime import date, datetime
 
 import pytest
 
-from distlimit_async import Concurrency, SlidingWindowLog
+from distlimit_async import CalendarWindow, Concurrency, SlidingWindowLog
 from tests.steering.conftest import PLAN, capacities, scanned
 
 
@@ -87,3 +88,21 @@ async def test_forget_frees_slots(make):
 async def test_forget_takes_one_key(make, key):
     with pytest.raises(TypeError, match="needs a str"):
         await make(PLAN).forget(key)
+
+
+@pytest.mark.parametrize("unit", ["day", "week", "month", "year"])
+async def test_each_customer_is_read_in_their_own_cycle(make, elsewhere, unit):
+    plan = {"burst": "10/minute", "quota": CalendarWindow(100, unit)}
+    cycles = {
+        "usual": {},
+        "leap": {"anchor": datetime(2024, 2, 29, 9, 30, 1, 250)},
+        "last": {"anchor": date(2026, 1, 31), "tz": "America/Port-au-Prince"},
+        "local": {"tz": "Etc/GMT-3"},
+    }
+    api, expected = make(plan), {}
+    for cost, (key, options) in enumerate(cycles.items(), 1):
+        own = api.with_limits({**plan, "quota": CalendarWindow(100, unit, **options)})
+        await own.acquire(key, cost={"quota": cost})
+        await own.override(key, {"quota": 50 + cost})
+        expected[key] = await own.usage(key)
+    assert {key: usage async for key, usage in elsewhere(plan).scan()} == expected

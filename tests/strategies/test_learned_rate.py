@@ -165,6 +165,11 @@ def test_it_finds_a_hidden_limit(title, trip, guess):
     assert outcome.refused < 0.02 or KINDS[title] is Flaky
 
 
+@pytest.mark.wide
+def test_stray_errors_do_not_hold_a_fast_rate_down():
+    assert learned(Case(Flaky, 1000, 0.1, 8, 10)).used >= 0.5
+
+
 @pytest.mark.parametrize(
     ("arguments", "options", "error", "message"),
     [

@@ -9,7 +9,14 @@ from functools import partial
 
 import pytest
 
-from distlimit_async import AsyncLimiter, Concurrency, Limiter, MemoryBackend, RateLimitExceeded
+from distlimit_async import (
+    AnyOf,
+    AsyncLimiter,
+    Concurrency,
+    Limiter,
+    MemoryBackend,
+    RateLimitExceeded,
+)
 from distlimit_async.integrations import llm
 from distlimit_async.integrations._llm.estimate import Tokens
 from distlimit_async.integrations._llm.meter import StreamMeter
@@ -322,12 +329,8 @@ def told(name, size, remaining, reset, start="x-ratelimit"):
     return {f"{start}-{name}-{field}": str(value) for field, value in fields.items()}
 
 
-def limiter_of(client):
-    return client._client._transport._limiter
-
-
 async def capacities(client, model="m"):
-    return [each.capacity for each in (await done(limiter_of(client).usage(model))).values()]
+    return [each.capacity for each in (await done(client.limiter.usage(model))).values()]
 
 
 async def test_with_a_backend_the_amounts_are_the_providers(sdks, provider, clock):
@@ -344,7 +347,7 @@ async def test_with_a_backend_the_amounts_are_the_providers(sdks, provider, cloc
     assert (refusal.value.decision.limit_name, refusal.value.retry_after) == ("requests", 20)
 
     clock.advance(60)
-    await done(limiter_of(one).scale(0.5))
+    await done(one.limiter.scale(0.5))
     provider.answer(whole({"choices": []}, **told("requests", 500, 499, "120ms")))
     await done(one.chat.completions.create(**ASK))
     assert await capacities(two) == [250, 4500, None, None, None]
@@ -366,4 +369,68 @@ async def test_a_provider_that_tells_of_no_limits_has_its_rate_learned(sdks, pro
     provider.answer(whole({"error": {}}, 429))
     with pytest.raises(importlib.import_module("openai").RateLimitError):
         await done(client.chat.completions.create(**ASK))
-    assert (await done(limiter_of(client).usage("m")))["pace"].rate == 9
+    assert (await done(client.limiter.usage("m")))["pace"].rate == 9
+
+
+async def test_a_limit_that_the_provider_lowers_leaves_no_debt(sdks, provider, clock):
+    client = llm.limit(sdks.unlimited("OpenAI"), sdks.limiter.backend, max_wait=0)
+    reply, spent = {"choices": [], "usage": CHAT_USAGE}, told("tokens", 120_000, 5000, "57s")
+    provider.answer(
+        whole(reply, **spent),
+        stream(chunk(usage=CHAT_USAGE), **spent),
+        whole(reply, **told("tokens", 30_000, 0, "60s")),
+    )
+    await done(client.chat.completions.create(**ASK))
+    under_way = await done(client.chat.completions.create(**ASK, stream=True))
+    await done(client.chat.completions.create(**ASK))
+    await sdks.items(under_way)
+    decision = await done(client.limiter.peek("m", cost={"tokens": 1000}))
+    assert decision.limits["tokens"].capacity == 30_000
+    assert decision.retry_after <= 2  # in which 1,000 refill
+
+
+async def test_each_azure_deployment_has_its_own_count(sdks, provider):
+    provider.answer(*[whole({"choices": [], "usage": CHAT_USAGE})] * 2)
+    for name in "east", "west":
+        client = llm.limit(sdks.unlimited("AzureOpenAI", azure_deployment=name), sdks.limiter)
+        await done(client.chat.completions.create(**ASK))
+    assert [await sdks.used(key) for key in ("east", "west")] == [SETTLED] * 2
+
+
+@pytest.mark.parametrize("option", ["api_key", "base_url", "timeout"])
+async def test_a_copy_for_another_account_has_that_ones_counts(sdks, provider, option):
+    values = {"api_key": "another", "base_url": f"{provider.url}/other", "timeout": 60}
+    first = llm.limit(sdks.unlimited("OpenAI"), sdks.limiter.backend, max_wait=0)
+    await done(first.limiter.block("m", 60))
+    provider.answer(whole({"choices": []}))
+    second = first.with_options(**{option: values[option]})
+    if option == "timeout":
+        with pytest.raises(RateLimitExceeded):
+            await done(second.chat.completions.create(**ASK))
+    else:
+        assert (await done(second.chat.completions.create(**ASK))).choices == []
+
+
+@pytest.mark.parametrize("by", ["limiter", "backend"])
+async def test_limited_again_it_goes_by_the_later_options_alone(sdks, provider, by):
+    source = sdks.limiter if by == "limiter" else sdks.limiter.backend
+    client = llm.limit(llm.limit(sdks.unlimited("OpenAI"), source, key="old"), source, key="new")
+    provider.answer(whole({"choices": [], "usage": CHAT_USAGE}))
+    await done(client.with_options(timeout=60).chat.completions.create(**ASK))
+    used = [(await done(client.limiter.usage(key)))["requests"].used for key in ("old", "new")]
+    assert used == [0, 1]
+
+
+async def test_limits_count_tokens_however_their_names_are_spelt(sdks, provider):
+    expected = {"TPM": 120, "daily_tokens": 120, "input-tokens": 90, "otpm": 30, "rpm": 1}
+    limiter = sdks.limiter.with_limits(dict.fromkeys(expected, "10000/minute"))
+    provider.answer(whole({"choices": [], "usage": CHAT_USAGE}))
+    await done(llm.limit(sdks.unlimited("OpenAI"), limiter).chat.completions.create(**ASK))
+    assert {name: u.used for name, u in (await done(limiter.usage("m"))).items()} == expected
+
+
+async def test_mistakes_say_what_to_pass(sdks):
+    with pytest.raises(TypeError, match="backend_from_url"):
+        llm.limit(sdks.unlimited("OpenAI"), "redis://localhost")
+    with pytest.raises(TypeError, match="then call the client that its permit's key names"):
+        sdks(key=AnyOf("east", "west"))

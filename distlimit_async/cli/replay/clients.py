@@ -40,19 +40,32 @@ class Clients:
             raise Ambiguous(f"a replay takes {MOST_CLIENTS:,} clients at most; give fewer days")
         return number
 
+    def names(self, are_secret: bool) -> list[str]:
+        """By number. Of a credential, only its end is shown."""
+        if not are_secret:
+            return [*self.numbers]
+        return [
+            key if parse_address(key.removesuffix("/64")) else f"...{key[-4:]}"
+            for key in self.numbers
+        ]
+
     def _host(self, text: str) -> str:
         """Of a forwarding header, the nearest hop that is not a proxy. Other text is kept."""
         proxies = self._forwarded if "for=" in text else self._listed if "," in text else None
         host = proxies.client(UNIX, lambda _: _ENCODED_SPACE.sub("", text)) if proxies else UNIX
         return text if host == UNIX else host
 
-    def proxy_warning(self, traffic: Traffic, samples: Iterable[Values]) -> str | None:
+    def proxy_warning(
+        self, traffic: Traffic, samples: Iterable[Values], key: str | None
+    ) -> str | None:
+        """`key` is the field that the user has chosen, if any."""
         names, requests = traffic.client_names, traffic.requests_of
         busiest = highest(requests, names, _FEW_PROXIES)
         proxies = {names[each]: requests[each] for each in busiest if _is_private(names[each])}
         if (share := sum(proxies.values()) / len(traffic)) < _NEARLY_ALL:
             return None
-        field = self._field_of_clients(samples)
+        if (field := self._field_of_clients(samples)) in (None, key) and key:
+            return None
         advice = f"the clients are in the field {field!r}, so give --key {field}"
         return (
             f"{share:.0%} of requests come from {', '.join(proxies)}, which looks like a proxy; "

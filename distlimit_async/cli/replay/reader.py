@@ -38,6 +38,7 @@ _SAMPLE_FIRST, _SAMPLE_EVERY = 200, 10_000  # the records in which a proxy's cli
 _PATH = re.compile(
     r"(?:[A-Z-]+ +(?=[/*]|https?:))?(?:https?://[^/?\s]*)?(.*?)(?:\?| HTTP/|$)", re.S
 )
+_CREDENTIAL = re.compile(r"authorization|token|secret|api.?key|cookie|password|session", re.I)
 _ONLY_TIME_OF_DAY = re.compile(r"\d\d?:\d\d")
 _ZERO_FRACTION = re.compile(r"[.,]00?$")
 
@@ -177,14 +178,15 @@ class _Reader:
             )
         if key and self._without_key == requests:
             raise click.UsageError(f"--key {key} is empty in every request; choose another field")
-        traffic = Traffic(self._columns, [*self._clients.numbers], [*self._path_numbers])
+        names = self._clients.names(are_secret=bool(_CREDENTIAL.search(key or "")))
+        traffic = Traffic(self._columns, names, [*self._path_numbers])
         first_skipped = next((each.first_skipped for each in sources if each.skipped), None)
         skipped = sum(each.skipped for each in sources)
         return Log(traffic, skipped, first_skipped, self._left_out, self._warnings(traffic))
 
     def _warnings(self, traffic: Traffic) -> list[str]:
         warnings = []
-        if warning := self._clients.proxy_warning(traffic, self._samples):
+        if warning := self._clients.proxy_warning(traffic, self._samples, self._options.wanted.key):
             warnings.append(warning)
         if (key := self._options.wanted.key) and self._without_key:
             warnings.append(f"requests with no {key} count by their address: {self._without_key:,}")

@@ -118,7 +118,8 @@ def caveats(traffic: Traffic, candidates: Sequence[Candidate]) -> Iterator[str]:
         if any(0 < _finest_step(limit.strategy) < tick for limit in limits):
             yield f"the log's times are multiples of {spell(tick)}, too coarse for {each.label}"
         if each.policy.named and len(limits) > 1:
-            yield f"every limit of {each.label} was given the same key"
+            advice = "if your program gives each its own, replay them one by one"
+            yield f"every limit of {each.label} was given the same key; {advice}"
 
 
 def _finest_step(strategy: Strategy) -> float:

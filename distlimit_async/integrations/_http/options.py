@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 from typing import Any, TypeVar
 from uuid import UUID
 
-from distlimit_async import AdaptiveCost
+from distlimit_async import AdaptiveCost, AnyOf
 from distlimit_async._engine.terms import checked_priority, checked_weight
 from distlimit_async.integrations._http.runners import AnyLimiter, Runner
 from distlimit_async.units import Duration, microseconds, whole
@@ -117,6 +117,11 @@ def _text(value: object, what: str = "key") -> str:
         return value.decode("latin-1")
     if isinstance(value, int | UUID) and not isinstance(value, bool):
         return str(value)
+    if isinstance(value, AnyOf):
+        raise TypeError(
+            f"{what} cannot be an AnyOf here, as a request has its address already; acquire the "
+            "AnyOf, and then call the client that its permit's key names"
+        )
     # Its type only: the value may be a user's record, or hold a token.
     raise TypeError(f"{what} must be text, bytes, an int or a UUID, not a {type(value).__name__}")
 

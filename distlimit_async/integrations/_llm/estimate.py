@@ -1,8 +1,12 @@
 """Estimates a call's tokens from its request, with no tokenizer."""
 
 import json
+import re
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
+
+from distlimit_async import Strategy
 
 BYTES_IN_A_TOKEN = 4
 ATTACHMENT = 1000  # tokens for an image, a sound or a file, whose size in base64 is no guide
@@ -25,14 +29,28 @@ _ATTACHMENTS = {
     *("base64", "computer_screenshot", "image_generation_call"),
 }
 _NOT_TEXT = {"role", "type", "signature", "encrypted_content", "cache_control"}
+_WORDS_FOR = {  # in the name of a limit that counts them; the first that fits holds
+    "input": {"input", "itpm"},
+    "output": {"output", "otpm"},
+    "tokens": {"token", "tokens", "tpm", "tpd"},
+}
 
 
 class Tokens(NamedTuple):
     input: int = 0
     output: int = 0
 
-    def by_limit(self) -> dict[str, int]:
-        return {"tokens": self.input + self.output, "input": self.input, "output": self.output}
+    def by_limit(self, limits: Mapping[str, Strategy]) -> dict[str, int]:
+        """The cost under each of these limits that counts tokens."""
+        counts = {"tokens": self.input + self.output, "input": self.input, "output": self.output}
+        kinds = {name: _counted_by(name) for name, each in limits.items() if not each.is_leased}
+        return {name: counts[kind] for name, kind in kinds.items() if kind}
+
+
+@lru_cache(maxsize=256)
+def _counted_by(limit_name: str) -> str | None:
+    words = set(re.findall(r"[a-z]+", limit_name.lower()))
+    return next((kind for kind, names in _WORDS_FOR.items() if words & names), None)
 
 
 class ModelCall(NamedTuple):

@@ -16,7 +16,7 @@ from distlimit_async.integrations._http.head import Head
 from distlimit_async.integrations._http.quotas import Quota
 from distlimit_async.integrations._http.runners import ASYNC, AnyLimiter, Runner
 from distlimit_async.integrations._http.turn import Turn
-from distlimit_async.integrations._llm.amounts import THEIRS, adopt
+from distlimit_async.integrations._llm.amounts import DEPLOYMENT, THEIRS, adopt, is_outdated
 from distlimit_async.integrations._llm.estimate import Tokens, read_request
 from distlimit_async.integrations._llm.meter import StreamMeter, tokens_in_reply
 from distlimit_async.units import MAX_AMOUNT
@@ -44,8 +44,7 @@ class _UsualFollower(Follower):
 class _TokenSettler(Settler):
     async def _real_cost(self, permit: Permit, response: object) -> dict[str, int] | None:
         tokens: Tokens | None = self._function(response)
-        counts = {} if tokens is None else tokens.by_limit()
-        return {name: count for name, count in counts.items() if name in permit.limits} or None
+        return None if tokens is None else tokens.by_limit(permit._tier.policy.strategies) or None
 
 
 class ModelPacer(Pacer):
@@ -75,11 +74,13 @@ class ModelPacer(Pacer):
     ) -> dict[str, Any]:
         model, estimate = read_request(request.native)
         request.native.extensions[_ESTIMATE] = estimate
+        if deployment := DEPLOYMENT.search(request.native.url.path):
+            model = deployment[1]
         arguments = await self._arguments.for_request(
             self._runner, request.native, lambda: model or request.host()
         )
         if self._estimates:
-            tokens = (estimate or Tokens()).by_limit()
+            tokens = (estimate or Tokens()).by_limit(limiter.limits)
             arguments["cost"] = {
                 name: Estimate(min(tokens.get(name, 1), MAX_AMOUNT)) for name in limiter.limits
             }
@@ -93,6 +94,7 @@ class ModelPacer(Pacer):
     async def _hand_over(
         self, request: OutgoingRequest[Any], turn: Turn, response: Any, head: Head
     ) -> Body:
+        self._drop_outdated_floors(turn.permit)
         estimate = request.native.extensions[_ESTIMATE]
         is_events = "event-stream" in response.headers.get("content-type", "")
         if estimate is None or not is_events or head.status >= HTTPStatus.MULTIPLE_CHOICES:
@@ -108,6 +110,16 @@ class ModelPacer(Pacer):
         elif not is_whole:
             response.iter_bytes = partial(_metered, response.iter_bytes, meter, turn, body)
         return body
+
+    async def _settle_and_follow(
+        self, permit: Permit, response: object, may_defer: bool = False
+    ) -> bool:
+        self._drop_outdated_floors(permit)
+        return await super()._settle_and_follow(permit, response, may_defer)
+
+    def _drop_outdated_floors(self, permit: Permit) -> None:
+        if self._adopts and is_outdated(permit):
+            permit._floors = None
 
 
 def _usual_name(quota: Quota) -> str:

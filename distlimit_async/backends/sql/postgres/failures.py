@@ -36,6 +36,8 @@ _REMEDIES_BY_WORDS = {
     "does not support SSL": "turn TLS on in the server, or correct the URL's sslmode",
     "only supports protocol": "remove the URL's min_protocol_version",
     "GSSAPI encryption": "check the URL's gssencmode",
+    # After a refusal with TLS, libpq tries without, and adds that attempt's error.
+    "(password|SASL) authentication failed": _BAD_LOGIN,
     "certificate|private key": "check the URL's sslmode, sslrootcert, sslcert and sslkey",
     "pg_hba.conf|insecure|SSL (connection is )?required": "check sslmode, and who may connect",
     "authentication failed|password|no such user|user not found|role .*(not exist|not permitted)": (
