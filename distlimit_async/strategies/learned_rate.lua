@@ -28,6 +28,10 @@ return function(initial, least, most, span)
     local through = s[PASSED] * span * CALL / s[BUSY]
     local lowest = rate * (s[AGE] > CALM and CALM / (CALM + s[SHUT_FOR]) or DEEPEST)
     s[RATE] = ceil(min(rate, max(through * MARGIN, lowest)))
+    local kept = time_for(KEPT_CALLS, s[RATE])
+    if s[AGE] > CALM and s[SHUT_FOR] < SECOND and s[BUSY] > kept then
+      s[PASSED], s[BUSY] = floor(s[PASSED] * kept / s[BUSY]), kept
+    end
     local remembered = min(max(floor(s[PATIENCE] * 0.75), 10 * s[SHUT_FOR]), MOST_PATIENCE)
     s[PATIENCE] = max(remembered, LEAST_PATIENCE, time_for(50, rate_of(s)))
     s[AGE], s[SHUT_FOR], s[PROBE_AT], s[ERA] = 0, 0, 0, s[ERA] + 1

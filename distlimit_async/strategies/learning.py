@@ -32,6 +32,7 @@ LEAST_PATIENCE, MOST_PATIENCE = 20 * SECOND, 3 * MINUTE
 LEAST_PAUSE, LONGEST_PAUSE = 20 * MILLISECOND, MINUTE  # before a probe
 LEEWAY = 150 * MILLISECOND  # for a probe's refusal, since the next call may be booked ahead
 MEMORY = 45 * SECOND  # of what has got through
+KEPT_CALLS = 20  # of that, after a brief overload
 CALM = 3 * SECOND  # An overload after so long with none cuts only as deep as it is long.
 
 
@@ -133,6 +134,10 @@ def _reopen(pace: Pace, bounds: Bounds) -> None:
     through = float(pace.passed) * bounds.span * CALL / pace.busy
     lowest = rate * (CALM / (CALM + pace.shut_for) if pace.age > CALM else DEEPEST)
     pace.rate = ceil(min(rate, max(through * MARGIN, lowest)))
+    kept = time_for(KEPT_CALLS, pace.rate, bounds)
+    if pace.age > CALM and pace.shut_for < SECOND and pace.busy > kept:
+        # The other side has a short memory, so the slow calls before tell little of its limit.
+        pace.passed, pace.busy = floor(float(pace.passed) * kept / pace.busy), kept
     remembered = min(max(floor(pace.patience * 0.75), 10 * pace.shut_for), MOST_PATIENCE)
     pace.patience = max(remembered, LEAST_PATIENCE, time_for(50, rate_of(pace, bounds), bounds))
     pace.age, pace.shut_for, pace.probe_at, pace.era = 0, 0, 0, pace.era + 1

@@ -130,7 +130,7 @@ async def test_it_combines_with_other_limits(make, clock):
 
 
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("guess", [(10, 1), (0.003, 86_400), (10**7, 0.001)], ids=str)
+@pytest.mark.parametrize("guess", [(10, 1), (700, 1), (0.003, 86_400), (10**7, 0.001)], ids=str)
 async def test_every_store_learns_the_same(make, clock, seed, guess):
     dice, strategy = Random(seed), LearnedRate(*guess)
     own_clock = ManualClock(START)
@@ -163,6 +163,12 @@ def test_it_finds_a_hidden_limit(title, trip, guess):
     outcome = learned(Case(KINDS[title], 20, trip, 8, guess))
     assert outcome.used >= 0.9
     assert outcome.refused < 0.02 or KINDS[title] is Flaky
+
+
+@pytest.mark.parametrize("title", ["A token bucket", "A one-second window"])
+def test_it_has_settled_after_a_minute(title, monkeypatch):
+    monkeypatch.setattr("scripts.learning.simulation.SECONDS", 120)
+    assert learned(Case(KINDS[title], 100, 0.1, 8, 0.1)).used >= 0.9
 
 
 @pytest.mark.wide
