@@ -107,7 +107,9 @@ def test_a_fork_that_runs_no_hooks(url):
         slots = Limiter(Concurrency(5), backend, name="slots")
         with slots:
             limiter.acquire()
-        time.sleep(0.1)  # No thread may be waiting for the interpreter, in a fork that bypasses it.
+        # No thread may be waiting for the interpreter, in a fork that bypasses it. The roster of
+        # the slots' holders has a timer of 0.1 s.
+        time.sleep(0.5)
         if not (child := ctypes.PyDLL(None).fork()):
             with slots:
                 left = [limiter.acquire("child").remaining for _ in range(100)]
@@ -122,7 +124,8 @@ def test_a_fork_that_runs_no_hooks(url):
 @posix
 def test_a_waiting_greenlet_is_served_in_both_the_parent_and_its_child(url):
     program = """
-        import gevent
+        import gevent, logging
+        logging.disable()  # The fork may cut a poll short, which the child logs and rides out.
         limiter.acquire(cost=100)
         waiter = gevent.spawn(limiter.acquire, cost=10)
         while not limiter.waiters:

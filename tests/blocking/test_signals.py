@@ -123,9 +123,12 @@ STORM = """
     gc.collect()  # Python drops an exception in any `__del__`, such as redis-py's for a connection.
     dice, raised, caught, returned, is_armed = random.Random(1), 0, 0, 0, False
 
-    def handler(*_):
+    def handler(_, frame):
         global raised, last
-        if is_armed:
+        callers = (each.f_code.co_name for each, _ in traceback.walk_stack(frame))
+        if "_warn_unawaited_coroutine" in callers:  # That runs in a finalizer too.
+            signal.setitimer(signal.ITIMER_REAL, 1e-4)
+        elif is_armed:
             raised += 1
             raise (last := {error}())
 

@@ -56,6 +56,8 @@ async def test_in_batches(store, kind, data, random):
                 batch.remove(step)
             python.advance(batch[0].gap)
             shared.advance(batch[0].gap)
+            # A call that finds the limiter's record expired goes again, after the others.
+            await shared.limiter.acquire("another", cost=0)
             expected = [fields(await python.take(step)) for step in batch]
             results = await asyncio.gather(*map(shared.take, batch))
             for step, result, wanted in zip(batch, results, expected, strict=True):

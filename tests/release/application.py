@@ -266,6 +266,8 @@ class Application:
 
 
 async def serve():
+    if tickets := sys.modules.get("distlimit_async._engine.tickets"):
+        tickets._DEPLOY = math.inf  # A history may last for months, which stand for one deploy.
     application = Application()
     requests = asyncio.StreamReader(limit=2**24)
     protocol = asyncio.StreamReaderProtocol(requests)

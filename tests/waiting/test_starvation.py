@@ -70,7 +70,8 @@ async def test_a_hundred_contenders_get_equal_shares(make, crowd, kind, contende
     turns = await crowd.run_periods(strategy, 4)
     assert turns.total() == allowance(strategy, 4)
     assert {turns[n] for n in range(100)} <= {1, 2, 3}
-    assert 1 <= len(calls) / turns.total() <= 3
+    assert 1 <= calls.count("take") / turns.total() <= 3
+    assert len(calls) - calls.count("take") <= 100 * 4  # Each looks for overrides once a second.
 
 
 async def test_more_processes_than_a_count_has_claims_are_all_served(drained, make, crowd):

@@ -243,7 +243,8 @@ class TestTenantsThatHaveGone:
         elif isinstance(backend, SQLBackend):
             await crowd.run(120)
             await limiters[0].try_acquire("another")
-            assert len(query(request, store, "SELECT id FROM distlimit WHERE id <> 'version'")) == 1
+            rows = query(request, store, "SELECT id FROM distlimit WHERE id <> 'version'")
+            assert sorted(rows) == ["test|#|limiter", "test|another|count|1s|tb-1s"]
         else:  # Redis expires keys by its own clock.
             server = request.getfixturevalue("server")
             assert -1 not in {server.cli("PTTL", key) for key in server.cli("KEYS", "*")}

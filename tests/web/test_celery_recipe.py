@@ -1,10 +1,9 @@
 """The Celery recipe of the docs, on a real worker, with a shorter period."""
 
-import importlib
+import subprocess
 import sys
 from collections import Counter
 
-import pytest
 from redis import Redis
 
 from tests.support.servers import wait_until
@@ -25,43 +24,42 @@ task_success.connect(lambda sender, **_: log.rpush("done", sender.request.id), w
 """
 
 
-@pytest.fixture
-def recipe(redis_url, tmp_path, monkeypatch):
-    """Starts it with this rate, period and longest countdown, and gives its module."""
+class Project:
+    """The recipe as a module, for processes of its own."""
 
-    def load(*numbers):
-        source = AROUND + RECIPE.replace("= 10, 60, 1800", f"= {numbers}")
-        (tmp_path / "labels.py").write_text(LOCAL_REDIS.sub(redis_url, source))
-        monkeypatch.syspath_prepend(tmp_path)
-        return importlib.import_module("labels")
+    def __init__(self, folder, url, *, rate, period, longest):
+        source = AROUND + RECIPE.replace("= 10, 60, 1800", f"= {rate}, {period}, {longest}")
+        (folder / "shop.py").write_text(LOCAL_REDIS.sub(url, source))
+        self._folder = folder
 
-    yield load
-    module = sys.modules.pop("labels")
-    for each in module.jobs, module.backend, module.log:
-        each.close()
+    def run(self, code):
+        command = [sys.executable, "-c", f"from shop import *\n{code}"]
+        return subprocess.check_output(command, cwd=self._folder, text=True).split()
+
+    def send(self, count):
+        return self.run(f"for _ in range({count}): print(print_label.delay('acme').id)")
+
+    def worker(self):
+        return celery_worker("shop:jobs", processes=2, PYTHONPATH=str(self._folder))
 
 
-def worker(tmp_path):
-    return celery_worker("labels:jobs", processes=2, PYTHONPATH=str(tmp_path))
-
-
-def test_a_backlog_runs_each_task_about_twice_and_does_it_once(recipe, redis_url, tmp_path):
-    labels = recipe(5, 2, 60)
-    with worker(tmp_path), Redis.from_url(redis_url, decode_responses=True) as log:
-        sent = [labels.print_label.delay("acme").id for _ in range(35)]
+def test_a_backlog_runs_each_task_about_twice_and_does_it_once(redis_url, tmp_path):
+    project = Project(tmp_path, redis_url, rate=5, period=2, longest=60)
+    sent = project.send(35)
+    with project.worker(), Redis.from_url(redis_url, decode_responses=True) as log:
         wait_until(lambda: log.llen("done") >= len(sent), "the tasks", timeout=120)
         assert Counter(log.lrange("done", 0, -1)) == Counter(sent)
         assert int(log.get("runs")) < 100  # With `retry_after` alone it is 140.
 
 
-def test_a_suspended_shops_task_is_kept_within_the_visibility_timeout(recipe, redis_url, tmp_path):
-    labels = recipe(5, 1, 1)
-    labels.labels.override("acme", 0)
-    with worker(tmp_path), Redis.from_url(redis_url, decode_responses=True) as log:
-        sent = labels.print_label.delay("acme").id
+def test_a_suspended_shops_task_is_kept_within_the_visibility_timeout(redis_url, tmp_path):
+    project = Project(tmp_path, redis_url, rate=5, period=1, longest=1)
+    project.run("labels.override('acme', 0)")
+    sent = project.send(1)
+    with project.worker(), Redis.from_url(redis_url, decode_responses=True) as log:
         wait_until(lambda: log.llen("countdowns") >= 2, "it to be put off twice", timeout=60)
         assert not log.exists("done")
-        labels.labels.remove_override("acme")
+        project.run("labels.remove_override('acme')")
         wait_until(lambda: log.exists("done"), "the task", timeout=60)
-        assert log.lrange("done", 0, -1) == [sent]
+        assert log.lrange("done", 0, -1) == sent
         assert set(log.lrange("countdowns", 0, -1)) == {"1"}

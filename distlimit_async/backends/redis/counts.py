@@ -117,7 +117,8 @@ class RedisCounts(Counts):
         """The limiter's record is in a shard of its own, so it is compared before the call."""
         await self._check_record(call.basis, call.keys)
         call = replace(call, basis=Basis(call.basis.overrides, call.basis.until))
-        return await self.wait_for(call, self.take(call) if write else self.peek(call))
+        send = RedisCounts.take if write else RedisCounts.peek  # A subclass has had its turn.
+        return await self.wait_for(call, send(self, call))
 
     async def _adjust_after_check(
         self, changes: Sequence[Change[Result]], basis: Basis
@@ -140,9 +141,8 @@ class RedisCounts(Counts):
         try:
             ((now, text),) = await RedisCounts.adjust(self, [change])
         except BackendUnavailable as outage:
-            link = (
-                self._current()
-            )  # If the keys' own node has failed, to try them would be in vain.
+            # If the keys' own node has failed, to try them would be in vain.
+            link = self._current()
             if any(link.node_for(self._codec, key) in link.settings.breaker.down for key in keys):
                 raise own_copy(outage, may_have_run=False) from outage.__cause__
             raise RecordUnread from outage
