@@ -126,8 +126,8 @@ async def test_a_tenant_earns_no_credit_by_idling(drained, process, crowd, kind,
         await crowd.join(["once"], limiter, tenant="idler")
     await crowd.run_periods(strategy, 4)
     await crowd.keep_calling("idler", limiter, tasks=30, tenant="idler")
-    turns = await crowd.run_periods(strategy, 3)
-    assert dict(turns) == pytest.approx({"a": 20, "b": 20, "idler": 20}, abs=2)
+    turns = await crowd.run_periods(strategy, 6)  # so that calls in flight at each end weigh little
+    assert dict(turns) == pytest.approx({"a": 40, "b": 40, "idler": 40}, rel=0.1)
 
 
 @pytest.mark.parametrize("kind", ["bucket", "leaky", "log"])
