@@ -14,6 +14,7 @@ from distlimit_async._core.clock import Clock, ManualClock
 from distlimit_async._core.passwords import has_password
 from distlimit_async._core.weak_set import WeakSet
 from distlimit_async.backends.background import Job, background
+from distlimit_async.backends.claimants import Claimants
 from distlimit_async.backends.counts import Counts
 from distlimit_async.backends.handover import HandedOverCounts
 from distlimit_async.backends.leases import Renewer
@@ -52,8 +53,7 @@ class Backend(ABC):
         self.clock = clock
         self.renewer = Renewer(clock)
         self.listeners: WeakSet[Listener] = WeakSet()
-        # How to wake this process's waiters, by their claims. These take no lock and do no I/O.
-        self.claimants: dict[int, Callable[[], None]] = {}
+        self.claimants = Claimants()
         self._registers: Cache[Register] = Cache(_MOST_REGISTERS)
         self._seed = secrets.token_bytes(32)  # of the secrets that it offers for signing tickets
 
@@ -77,7 +77,7 @@ class Backend(ABC):
 
     def watch(self, claim: int, wake: Callable[[], None]) -> None:
         """Have `wake` called when the holder of this claim should ask again."""
-        self.claimants[claim] = wake
+        self.claimants.watch(claim, wake)
         self.listen()
 
     def listen(self) -> None:  # noqa: B027
@@ -85,10 +85,6 @@ class Backend(ABC):
 
     def unwatch(self, claim: int) -> None:
         self.claimants.pop(claim, None)
-
-    def wake(self, claim: int) -> None:
-        if wake := self.claimants.get(claim):
-            wake()
 
     async def aclose(self) -> None:
         """Fail every waiter, and let go of what the backend holds. A later call opens it again."""

@@ -95,7 +95,7 @@ async def test_a_waiter_that_could_pass_is_woken_when_an_earlier_claim_moves_lat
     await crowd.join(["light"], process(limits), on("bob"))
     assert not crowd.served
     await make(limits).charge({"user": "ann"}, cost=10)
-    crowd.backend.wake(next(iter(crowd.backend.claimants)))  # as its next poll would
+    crowd.backend.claimants.wake([*crowd.backend.claimants][:1])  # as its next poll would
     await crowd.run()
     assert crowd.served == {"light": 0}
 
@@ -110,7 +110,7 @@ async def test_and_when_one_leaves_behind_many_that_are_held_up_elsewhere(make, 
     for n in range(6):
         await make(limits).block({"user": str(n)}, 15)
     for claim in [*crowd.backend.claimants][:6]:
-        crowd.backend.wake(claim)
+        crowd.backend.claimants.wake([claim])
         await crowd.run()
     assert not crowd.served
     await crowd.cancel("heavy")

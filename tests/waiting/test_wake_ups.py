@@ -1,11 +1,13 @@
 """Freed quota reaches this limiter's waiters at once."""
 
 import asyncio
+from functools import partial
 
 import pytest
 
 from distlimit_async import (
     BackendUnavailable,
+    Concurrency,
     CostTooLarge,
     RateLimitExceeded,
     SlidingWindowLog,
@@ -150,3 +152,35 @@ async def test_an_answer_that_a_blocked_loop_holds_up_does_not_put_off_the_turn(
     await limiter.refund("k", cost=1)  # The waiter asks again, and hears that it is due in 5 s.
     await crowd.run()
     assert crowd.served == {"a": 10}
+
+
+@pytest.mark.parametrize("strategy", [HOURLY, Concurrency(2)], ids=["quota", "slots"])
+async def test_a_wake_up_that_overtakes_the_refusal_is_not_lost(
+    make, crowd, backend, monkeypatch, strategy
+):
+    """They come on two connections, and only the refusal tells the waiter which claim is its."""
+    holder = make(strategy)
+    permit, _ = [await holder.acquire(key, cost=2) for key in ("k", "other")]
+    await crowd.join("z", holder, "other")  # So the backend is listening already.
+    free = permit.release if strategy.is_leased else partial(permit.settle, 0)
+    prepare, held_up = backend.prepare, asyncio.Event()
+
+    def prepare_with_slow_answers(limits):
+        counts = prepare(limits)
+
+        async def slow_take(call, take=counts.take):
+            answer = await take(call)
+            await held_up.wait()
+            return answer
+
+        counts.take = slow_take
+        return counts
+
+    monkeypatch.setattr(backend, "prepare", prepare_with_slow_answers)
+    await crowd.join("a", make(strategy))
+    await free()
+    await crowd.run()
+    assert not crowd.served
+    held_up.set()
+    await crowd.run()
+    assert crowd.served == {"a": 0}

@@ -235,7 +235,7 @@ class Queues:
 
     def _note_claim(self, waiter: Waiter, turn: Turn) -> None:
         if turn.claim != waiter.claim and waiter.wakeup.is_thread:
-            waiter.has_news = True  # A wake-up for a claim that nobody watched yet is lost.
+            waiter.has_news = True  # Its backend may have only just begun to listen.
         self.hold_claim(waiter, turn.claim)
         waiter.claimed = {index: tags for index, tags in enumerate(turn.tags) if tags}
         waiter.rank = turn.rank

@@ -18,11 +18,12 @@ import itertools
 import logging
 import secrets
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from distlimit_async._core.records import OVERRIDE
+from distlimit_async.backends.claimants import Claimants
 from distlimit_async.backends.memory.forgotten import ForgottenTickets
 from distlimit_async.backends.memory.recent import Recent
 from distlimit_async.backends.memory.records import Records
@@ -68,7 +69,7 @@ class Store:
     The caller holds the lock, and calls `tidy` after any call that ends at `next_tidy` or later.
     """
 
-    def __init__(self, max_keys: int, claimants: Mapping[int, Callable[[], None]]) -> None:
+    def __init__(self, max_keys: int, claimants: Claimants) -> None:
         self.max_keys = max_keys
         self.size = 0
         self.next_tidy = 0
@@ -138,8 +139,7 @@ class Store:
         return next(self._claim_ids)
 
     def wake(self, claim: int) -> None:
-        if wake := self.claimants.get(claim):
-            wake()
+        self.claimants.wake([claim])
 
     def tidy(self, now: int, named: Iterable[Row]) -> None:
         """Sweep, and get back within `max_keys`. `named` are the rows that the call may have."""

@@ -106,8 +106,8 @@ class Batcher:
             ):
                 undo = SQLRequest(request.program, keys_of(changes), True, changes)
                 self._queue.insert(0, _unheeded(undo))
-        if batch.woken:  # This comes after the answers, which tell waiters their claims.
-            self.loop.call_soon(self._shared.wake, batch.woken, context=self._context)
+        if batch.woken:  # Later, so that waiters act on their answers before others ask.
+            self.loop.call_soon(self._shared.claimants.wake, batch.woken, context=self._context)
         if self._down:
             self._shared.succeeded(batch)
 

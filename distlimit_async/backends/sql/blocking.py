@@ -137,7 +137,7 @@ class SQLLine(Line):
             else:
                 request.succeed(request.delivered(result) if request.choices else result)
         if batch.woken:
-            self._shared.wake(batch.woken)
+            self._shared.claimants.wake(batch.woken)
         if self.down:
             self._shared.succeeded(batch)
 

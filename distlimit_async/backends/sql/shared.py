@@ -1,9 +1,10 @@
 """What a backend's callers have in common, whether they are tasks or block."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from distlimit_async.backends.breaker import Breaker
+from distlimit_async.backends.claimants import Claimants
 from distlimit_async.backends.probes import Prober
 from distlimit_async.backends.request import Request
 from distlimit_async.backends.sql.batch import Batch
@@ -15,16 +16,11 @@ class Shared(NamedTuple):
     database: Database
     breaker: Breaker
     prober: Prober
-    claimants: dict[int, Callable[[], None]]
+    claimants: Claimants
 
     def admit(self) -> None:
         """Raise if the circuit is open."""
         self.breaker.admit(self.database.name)
-
-    def wake(self, claims: list[int]) -> None:
-        for claim in claims:
-            if wake := self.claimants.get(claim):
-                wake()
 
     def succeeded(self, batch: Batch) -> None:
         if not all(request.is_probe for request in batch.requests):

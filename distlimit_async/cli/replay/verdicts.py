@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from distlimit_async._core.policy import StrategyFactory
 from distlimit_async._core.rules.admit import Rules
+from distlimit_async.backends.claimants import Claimants
 from distlimit_async.backends.memory.store import Store
 from distlimit_async.calls import NO_WAIT
 from distlimit_async.cli.replay.candidates import Candidate, of_rate
@@ -103,7 +104,7 @@ def _refusals(
         rows = traffic.rows_of(client)
         if room <= 0:
             # Nothing tidies this store, so it forgets no key.
-            rules, room = Rules(policy.limits, Store(MAX_AMOUNT, {})), _REQUESTS_PER_STORE
+            rules, room = Rules(policy.limits, Store(MAX_AMOUNT, Claimants())), _REQUESTS_PER_STORE
             show_progress(work, rows.start / len(traffic))
         room -= rows.stop - rows.start
         yield refused_rows(rules, str(client), rows)

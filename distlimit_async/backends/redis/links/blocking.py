@@ -169,7 +169,7 @@ class BlockingLink(Link[BlockingPipe]):
         return []
 
     def wake(self, claims: Sequence[int]) -> None:
-        self.settings.wake(claims)
+        self.settings.claimants.wake(claims)
 
     def time(self) -> float:
         return monotonic()

@@ -90,8 +90,8 @@ class LoopLink(Link[LoopPipe]):
         return parts
 
     def wake(self, claims: Sequence[int]) -> None:
-        # Later, so that a waiter whose claim came in this very reply is watching it by then.
-        self.loop.call_soon(self.settings.wake, claims)
+        # Later, so that waiters act on their answers before others ask.
+        self.loop.call_soon(self.settings.claimants.wake, claims)
 
     def time(self) -> float:
         return self.loop.time()
@@ -104,7 +104,7 @@ class LoopLink(Link[LoopPipe]):
         elif not any(pipe.subscriber for pipe in self.pipes.values()):
             down = self.settings.breaker.down
             pipe = min(self.pipes.values(), key=lambda pipe: pipe.node in down)
-            pipe.subscribe(self.settings.channel, self._heard, self._wake_all)
+            pipe.subscribe(self.settings.channel, self._heard, self.settings.claimants.wake_all)
 
     async def primaries(self) -> dict[str, Pool]:
         """A pool for each server that holds keys, by its address."""
@@ -148,8 +148,4 @@ class LoopLink(Link[LoopPipe]):
     def _heard(self, channel: bytes, message: bytes) -> None:
         sender, claims = read_wake_up(message)
         if sender != self.settings.sender:
-            self.settings.wake(claims)
-
-    def _wake_all(self) -> None:
-        """Wake-ups may have been missed."""
-        self.settings.wake([*self.settings.claimants])
+            self.settings.claimants.wake(claims)

@@ -1,12 +1,12 @@
 """What all of a backend's links and pipes share."""
 
 import random
-from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from distlimit_async._core.clock import Clock
 from distlimit_async._core.forks import restart_after_fork
 from distlimit_async.backends.breaker import Breaker
+from distlimit_async.backends.claimants import Claimants
 from distlimit_async.backends.probes import Prober
 from distlimit_async.backends.redis import layout
 from distlimit_async.backends.redis.script.codec import Heading
@@ -36,17 +36,12 @@ class Settings:
     clock: ScriptClock
     breaker: Breaker
     prober: Prober
-    claimants: Mapping[int, Callable[[], None]]  # the backend's
+    claimants: Claimants  # the backend's
 
     def __post_init__(self) -> None:
         self.channel = layout.wake_channel(self.prefix)
         self._start_afresh()
         restart_after_fork(self)
-
-    def wake(self, claims: Iterable[int]) -> None:
-        for claim in claims:
-            if wake := self.claimants.get(claim):
-                wake()
 
     def _start_afresh(self) -> None:
         random_bits = random.Random().getrandbits  # which leaves the user's seed alone

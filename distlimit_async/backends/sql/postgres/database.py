@@ -4,12 +4,12 @@ Blocking callers have one, and event loops another. A loop may stall with a repl
 that finds the loops' connection in use does not wait for it: it has a thread use a third.
 """
 
-from collections.abc import Callable, Mapping
 from weakref import finalize
 
 from distlimit_async._core.clock import Clock
 from distlimit_async._core.forks import restart_after_fork
 from distlimit_async._core.threads import native_lock
+from distlimit_async.backends.claimants import Claimants
 from distlimit_async.backends.request import own_copy
 from distlimit_async.backends.sql.batch import Batch
 from distlimit_async.backends.sql.database import Database
@@ -28,7 +28,7 @@ class Postgres(Database):
         table: str,
         timeout: float,
         clock: Clock | None,
-        claimants: Mapping[int, Callable[[], None]],
+        claimants: Claimants,
     ) -> None:
         """With no `clock`, the time is the server's."""
         self.connector = connector = Connector(target, table, timeout)

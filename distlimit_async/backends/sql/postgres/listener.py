@@ -1,7 +1,6 @@
 """Hears other processes' wake-ups, with a connection of its own on the background loop."""
 
 import asyncio
-from collections.abc import Callable, Mapping
 from enum import Enum, auto
 
 import psycopg
@@ -9,6 +8,7 @@ import psycopg
 from distlimit_async._core.clock import monotonic
 from distlimit_async._core.forks import restart_after_fork
 from distlimit_async.backends.background import background, in_thread
+from distlimit_async.backends.claimants import Claimants
 from distlimit_async.backends.sql.postgres.connector import Connector
 from distlimit_async.backends.sql.postgres.session import Session
 from distlimit_async.backends.sql.postgres.statements import Statement, channel_of
@@ -27,7 +27,7 @@ class Listener:
     _session: Session | None  # while it listens
     _socket: int
 
-    def __init__(self, connector: Connector, claimants: Mapping[int, Callable[[], None]]) -> None:
+    def __init__(self, connector: Connector, claimants: Claimants) -> None:
         self._connector, self._claimants = connector, claimants
         self._not_before = 0.0
         self._start_afresh()
@@ -63,7 +63,7 @@ class Listener:
             session = self._session = opening.result()
             self._socket = session.connection.socket
             opening.get_loop().add_reader(self._socket, self._read, session)
-            self._wake([*self._claimants])  # Wake-ups may have been missed.
+            self._claimants.wake_all()
             self._state = State.LISTENING
 
     def _read(self, session: Session) -> None:
@@ -72,11 +72,8 @@ class Listener:
         except psycopg.OperationalError:
             return self._close()
         while notification := session.connection.notifies():
-            self._wake([int(word) for word in notification.extra.split() if word.isdigit()])
-
-    def _wake(self, claims: list[int]) -> None:
-        for wake in filter(None, map(self._claimants.get, claims)):
-            wake()
+            words = notification.extra.split()
+            self._claimants.wake([int(word) for word in words if word.isdigit()])
 
     def _close(self) -> None:
         if self._session:

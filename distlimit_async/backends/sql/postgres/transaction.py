@@ -13,7 +13,7 @@
 """
 
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -24,6 +24,7 @@ from psycopg.pq.abc import PGresult
 
 from distlimit_async._core.clock import Clock, monotonic
 from distlimit_async._core.interrupts import raise_if_interrupt
+from distlimit_async.backends.claimants import Claimants
 from distlimit_async.backends.sql.batch import Batch
 from distlimit_async.backends.sql.database import KnownRows, Sweeper
 from distlimit_async.backends.sql.listing import Span
@@ -59,7 +60,7 @@ class Process:
     connector: Connector
     timeout: float
     clock: Clock | None  # None for the server's
-    claimants: Mapping[int, Callable[[], None]]
+    claimants: Claimants
     known: KnownRows = field(default_factory=KnownRows)
     sweeper: Sweeper = field(default_factory=Sweeper)
     is_direct: bool = False  # as its last connection was
