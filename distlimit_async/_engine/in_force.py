@@ -20,13 +20,14 @@ from distlimit_async._engine.tiers import Tiers
 from distlimit_async.backends.background import started
 from distlimit_async.calls import PLAIN, Answer, Basis, Call, Choice, Keys, Terms, Turn, Verdict
 from distlimit_async.errors import BackendUnavailable
-from distlimit_async.units import ENDLESS, FOREVER, NEVER, SECOND
+from distlimit_async.units import ENDLESS, FOREVER, MINUTE, NEVER, SECOND
 
 Scales = tuple[tuple[str, Factor], ...]
 
 _GOOD_FOR = SECOND  # the limiter's record, before a call compares it again
 _GOOD_FOR_A_WAITER = SECOND // 4
 _MOST_PERIODS = 16_384
+_PERIODS_KEPT_FOR = MINUTE  # Each change of an amount makes new ones, and leaves the old unused.
 _MOST_OFFERS = 3  # of this process's secret, by one call
 
 
@@ -55,6 +56,7 @@ class InForce:
     def __init__(self, tiers: Tiers, clock: Clock) -> None:
         self.tiers, self._steady = tiers, clock.steady
         self._periods: Cache[Period] = Cache(_MOST_PERIODS)
+        self._periods_since = self._steady()
 
     def known(self, tier: Tier, keys: Keys) -> Period:
         """The amounts of these keys, as far as this process has heard."""
@@ -279,6 +281,8 @@ class InForce:
         identity = tier, overrides, scales, start
         if known := self._periods.get(identity):
             return known
+        if (now := self._steady()) - self._periods_since > _PERIODS_KEPT_FOR:
+            self._periods, self._periods_since = Cache(_MOST_PERIODS), now
         amounts, until = amounts_at(start, tier.policy, overrides, dict(scales))
         in_force = self.tiers.with_amounts(tier, amounts) if amounts else tier
         period = Period(overrides, until, tier=in_force, own_tier=tier, scales=scales)
