@@ -1,5 +1,6 @@
 """Ways to connect, and the mistakes that must never pass for an outage."""
 
+import re
 import ssl
 from contextlib import ExitStack, contextmanager
 
@@ -150,7 +151,12 @@ async def test_look_ups_keep_their_connections_and_ssl_context(connect, authorit
         wait_until(lambda: "cluster_state:ok" in server.cli("CLUSTER", "INFO"), "the cluster")
         limiter = connect(f"rediss+cluster://{HOST}:{port}?ssl_ca_certs={authority}/ca.pem")
         assert await limiter.try_acquire()
-        assert await connections_for_look_ups(limiter, server) == 0
+
+        def accepted():
+            stats = server.cli("INFO", "stats")
+            return int(re.search(r"total_connections_received:(\d+)", stats)[1])
+
+        assert await connections_for_look_ups(limiter, accepted) == 1  # which asks for INFO
     assert len(contexts) <= 1
 
 

@@ -11,7 +11,7 @@ from redis.asyncio.sentinel import Sentinel
 from distlimit_async import BackendMisconfigured, BackendUnavailable
 from distlimit_async.backends.redis.topology import sentinel as topology
 from tests.faults.conftest import recovered
-from tests.faults.look_ups import connections_for_look_ups, look_up
+from tests.faults.look_ups import connections_for_look_ups, link_of, look_up
 from tests.support.proxy import Proxy
 from tests.support.servers import HOST, Sentinels, until, wait_until
 from tests.support.timeline import admitted
@@ -167,7 +167,10 @@ async def test_look_ups_keep_their_connections_and_closing_leaves_none(connect, 
     with Proxy(steady.sentinels[0].port) as proxy:
         limiter = connect(f"valkey+sentinel://{HOST}:{proxy.port}/{steady.service}")
         await limiter.peek()
-        assert await connections_for_look_ups(limiter, steady.sentinels[0]) == 0
+        # The subscriber connects in the background, and the sentinels also connect to each other.
+        [subscriber] = link_of(limiter)._subscribers
+        await until(lambda: subscriber.is_listening)
+        assert await connections_for_look_ups(limiter, lambda: proxy.accepted) == 0
         await limiter.backend.aclose()
         assert asyncio.all_tasks() == before
         wait_until(lambda: not proxy.connections, "the connections to close")
