@@ -32,13 +32,13 @@ def fairness(url: str, options: Options) -> Iterator[str]:
 
 
 def crowded(url: str, options: Options) -> Rows:
-    processes, rate, seconds, records = 100, 500, scaled(4, options), []
+    processes, rate, seconds, records = 100, 500, scaled(60, options), []
     for algorithm in options.algorithms:
         nodes = [node(algorithm, rate, [Tasks(n, 3)]) for n in range(processes)]
         records.append(fleet.run([nodes[first::4] for first in range(4)], url, seconds)[algorithm])
     yield ["100 processes at 500 a second: used", *(used(each, rate * seconds) for each in records)]
     yield [
-        f"Turns of each, where {rate * seconds // processes} is fair",
+        f"Turns of each in {seconds} s, where {rate * seconds // processes} is fair",
         *(span(each.costs()[n] for n in range(processes)) for each in records),
     ]
 
