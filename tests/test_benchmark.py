@@ -63,9 +63,9 @@ def test_the_sql_section_gives_a_column_for_each_store(redis_url):
 
 
 def test_the_rules_section_gives_a_row_for_each_rule_in_each_place(redis_url):
-    [rates] = rules(redis_url, QUICK)
+    [rates] = rules(redis_url, QUICK._replace(cases=["thread", "tasks", "process"]))
     assert column(rates, "Rule") == [title for title, _ in RULES.values()]
-    assert all_positive(rates, "Redis, 64 tasks", "In process, async")
+    assert all_positive(rates, "Redis, 1 thread", "Redis, 64 tasks", "In process, async")
 
 
 def test_cases_pick_one_rule_and_one_place(capsys):

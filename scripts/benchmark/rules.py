@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from . import workloads
-from .contenders import with_sync_forms
+from .contenders import Contender, with_sync_forms
 from .race import Options, race, roomy
 from .report import table
-from .speed import CASES, rate_and_ratio
+from .speed import CASES, Case, rate_and_ratio
 
 RULES = {
     "observed": ("One limit, with Prometheus", workloads.observed),
@@ -16,21 +16,24 @@ RULES = {
 }
 
 
+def lineup(case: Case) -> list[Contender]:
+    ours, peers = workloads.OURS, workloads.PEERS
+    if case.blocks:
+        return [each.using(sync=True) for each in (ours, *peers)]
+    return [ours, *(with_sync_forms(peers) if case.store == "process" else peers)]
+
+
 def rules(url: str, options: Options) -> Iterator[str]:
     amount, rows = roomy("log", options).limit, []
-    cases = [CASES[name] for name in options.chosen(["task", "tasks", "process"])]
+    cases = [CASES[name] for name in options.chosen(["thread", "task", "tasks", "process"])]
     for title, workload in map(RULES.get, options.chosen(RULES)):
         rows.append([title])
         for case in cases:
-            on_redis = case.store == "redis"
             results = race(
-                [
-                    workloads.OURS,
-                    *(workloads.PEERS if on_redis else with_sync_forms(workloads.PEERS)),
-                ],
+                lineup(case),
                 workload(amount),
                 options,
-                url=url if on_redis else None,
+                url=url if case.store == "redis" else None,
                 tasks=case.callers,
                 keys=len(workloads.USERS),
             )

@@ -14,6 +14,7 @@ from .contenders import (
     Calls,
     Contender,
     Rule,
+    blocking_calls,
     limits_calls,
     our_limiter,
     throttled_calls,
@@ -35,7 +36,7 @@ class PeerLimit(NamedTuple):
 
 
 class Workload(NamedTuple):
-    """One rule in two forms: `ours(amount, url)` gives our calls, and `limits` are a peer's."""
+    """One rule, in our form as `ours(amount, url, sync)` and in a peer's as `limits`."""
 
     ours: Callable[..., Calls]
     amount: int
@@ -68,8 +69,9 @@ def observed(amount: int) -> Workload:
     return Workload(our_observed, amount, limits, metrics=True)
 
 
-def our_observed(amount: int, url: str | None) -> Calls:
-    return Calls(our_limiter(f"{amount}/minute", url, observers=[prometheus()]).try_acquire)
+def our_observed(amount: int, url: str | None, sync: bool) -> Calls:
+    limiter = our_limiter(f"{amount}/minute", url, observers=[prometheus()], sync=sync)
+    return calls_of(limiter.try_acquire, sync)
 
 
 def two(amount: int) -> Workload:
@@ -80,8 +82,9 @@ def two(amount: int) -> Workload:
     return Workload(our_two, amount, limits)
 
 
-def our_two(amount: int, url: str | None) -> Calls:
-    return Calls(our_limiter(f"{amount}/second; {10 * amount}/minute", url).try_acquire)
+def our_two(amount: int, url: str | None, sync: bool) -> Calls:
+    limiter = our_limiter(f"{amount}/second; {10 * amount}/minute", url, sync=sync)
+    return calls_of(limiter.try_acquire, sync)
 
 
 def tenant(amount: int) -> Workload:
@@ -93,7 +96,7 @@ def tenant(amount: int) -> Workload:
     return Workload(our_tenant, amount, limits, metrics=True)
 
 
-def our_tenant(amount: int, url: str | None) -> Calls:
+def our_tenant(amount: int, url: str | None, sync: bool) -> Calls:
     from distlimit_async import CalendarWindow
 
     limits = {
@@ -101,12 +104,12 @@ def our_tenant(amount: int, url: str | None) -> Calls:
         "org": f"{10 * amount}/minute",
         "month": CalendarWindow(100 * amount, "month"),
     }
-    limiter = our_limiter(limits, url, observers=[prometheus()])
+    limiter = our_limiter(limits, url, observers=[prometheus()], sync=sync)
 
     def decide(user: str) -> Any:
         return limiter.try_acquire({"user": user, "org": ORG_OF[user], "month": ACCOUNT_OF[user]})
 
-    return Calls(decide)
+    return calls_of(decide, sync)
 
 
 def llm(amount: int) -> Workload:
@@ -118,9 +121,9 @@ def llm(amount: int) -> Workload:
     return Workload(our_llm, amount, limits, settles=True)
 
 
-def our_llm(amount: int, url: str | None) -> Calls:
+def our_llm(amount: int, url: str | None, sync: bool) -> Calls:
     limits = {"requests": f"{amount}/minute", "tokens": f"{100 * amount}/minute"}
-    limiter = our_limiter(limits, url)
+    limiter = our_limiter(limits, url, sync=sync)
     calls = itertools.cycle(llm_calls())
 
     async def decide(user: str) -> bool:
@@ -129,7 +132,17 @@ def our_llm(amount: int, url: str | None) -> Calls:
         await permit.settle({"tokens": call.total})
         return not permit.waited  # a call that had to wait counts as denied
 
-    return Calls(decide)
+    def decide_blocking(user: str) -> bool:
+        call = next(calls)
+        permit = limiter.acquire(user, cost={"tokens": call.estimate})
+        permit.settle({"tokens": call.total})
+        return not permit.waited
+
+    return blocking_calls(decide_blocking) if sync else Calls(decide)
+
+
+def calls_of(decide: Callable[[str], Any], sync: bool) -> Calls:
+    return blocking_calls(decide) if sync else Calls(decide)
 
 
 def prometheus() -> Any:
@@ -138,8 +151,8 @@ def prometheus() -> Any:
     return PrometheusObserver()
 
 
-async def ours(workload: Workload, url: str | None) -> Calls:
-    return workload.ours(workload.amount, url)
+async def ours(workload: Workload, url: str | None, *, sync: bool = False) -> Calls:
+    return workload.ours(workload.amount, url, sync)
 
 
 class PeerCalls(NamedTuple):
