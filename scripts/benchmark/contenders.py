@@ -91,6 +91,12 @@ def blocking_calls(function: Callable[[str], Any], denied: Callable[[Any], bool]
     return Calls(decide, denied, blocking=function)
 
 
+def calls_of(
+    function: Callable[[str], Any], sync: bool, denied: Callable[[Any], bool] = not_
+) -> Calls:
+    return blocking_calls(function, denied) if sync else Calls(function, denied)
+
+
 def limits_calls(rules: Sequence[Rule], url: str | None, sync: bool) -> list[Callable[..., Any]]:
     """For each rule, limits' own `call(key, cost=1)`. They share one store."""
     from limits import RateLimitItemPerSecond, aio, storage, strategies
@@ -112,7 +118,7 @@ def limits_calls(rules: Sequence[Rule], url: str | None, sync: bool) -> list[Cal
 
 async def limits(rule: Rule, url: str | None, *, sync: bool = False) -> Calls:
     [hit] = limits_calls([rule], url, sync)
-    return blocking_calls(hit) if sync else Calls(hit)
+    return calls_of(hit, sync)
 
 
 def throttled_calls(

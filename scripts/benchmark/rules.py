@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 
 from . import workloads
-from .contenders import Contender, with_sync_forms
 from .race import Options, race, roomy
 from .report import table
-from .speed import CASES, Case, rate_and_ratio
+from .speed import CASES, lineup, rate_and_ratio
 
 RULES = {
     "observed": ("One limit, with Prometheus", workloads.observed),
@@ -16,13 +15,6 @@ RULES = {
 }
 
 
-def lineup(case: Case) -> list[Contender]:
-    ours, peers = workloads.OURS, workloads.PEERS
-    if case.blocks:
-        return [each.using(sync=True) for each in (ours, *peers)]
-    return [ours, *(with_sync_forms(peers) if case.store == "process" else peers)]
-
-
 def rules(url: str, options: Options) -> Iterator[str]:
     amount, rows = roomy("log", options).limit, []
     cases = [CASES[name] for name in options.chosen(["thread", "task", "tasks", "process"])]
@@ -30,7 +22,7 @@ def rules(url: str, options: Options) -> Iterator[str]:
         rows.append([title])
         for case in cases:
             results = race(
-                lineup(case),
+                lineup(case, workloads.OURS, workloads.PEERS),
                 workload(amount),
                 options,
                 url=url if case.store == "redis" else None,

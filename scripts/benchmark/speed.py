@@ -58,17 +58,18 @@ def started(store: str, url: str) -> Iterator[tuple[str | None, list[str]]]:
         yield (None, []) if store == "process" else (url, [url])
 
 
-def lineup(case: Case, algorithm: str, servers: Sequence[str]) -> list[Contender]:
-    peers = PEERS[algorithm]
+def lineup(
+    case: Case, ours: Contender, peers: Sequence[Contender], servers: Sequence[str] = ()
+) -> list[Contender]:
     if case.blocks:
-        return [each.using(sync=True) for each in (OURS, *peers)]
+        return [each.using(sync=True) for each in (ours, *peers)]
     if case.store == "process":
         peers = with_sync_forms(peers)
     elif case.store == "cluster":
         peers = [peer for peer in peers if peer is LIMITS]
     elif case.store == "proxy":
         peers = [Contender(p.name, behind_twemproxy).using(peer=p, servers=servers) for p in peers]
-    return [OURS, *peers]
+    return [ours, *peers]
 
 
 def rate_and_ratio(results: Sequence[Result]) -> str:
@@ -82,7 +83,7 @@ def speed(url: str, options: Options) -> Iterator[str]:
         with started(case.store, url) as (address, servers):
             races = [
                 race(
-                    lineup(case, algorithm, servers),
+                    lineup(case, OURS, PEERS[algorithm], servers),
                     roomy(algorithm, options),
                     options,
                     url=address,

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from . import load
-from .contenders import Calls, Contender, Rule, blocking_calls, our_limiter
+from .contenders import Calls, Contender, Rule, calls_of, our_limiter
 from .race import Options, race, roomy
 from .report import micros, table
 from .sql import stores
@@ -83,7 +83,7 @@ async def lone_use(rule: Rule, url: str | None, *, use: str, sync: bool) -> Call
             await charged
     call = (common_uses(limiter) | (blocking_uses if sync else async_uses)(limiter))[use]
     went_wrong = bool if use == "denial" else lambda result: not result
-    return blocking_calls(call, went_wrong) if sync else Calls(call, went_wrong)
+    return calls_of(call, sync, went_wrong)
 
 
 def verbs(url: str, options: Options) -> Iterator[str]:

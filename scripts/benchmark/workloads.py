@@ -14,7 +14,7 @@ from .contenders import (
     Calls,
     Contender,
     Rule,
-    blocking_calls,
+    calls_of,
     limits_calls,
     our_limiter,
     throttled_calls,
@@ -138,11 +138,7 @@ def our_llm(amount: int, url: str | None, sync: bool) -> Calls:
         permit.settle({"tokens": call.total})
         return not permit.waited
 
-    return blocking_calls(decide_blocking) if sync else Calls(decide)
-
-
-def calls_of(decide: Callable[[str], Any], sync: bool) -> Calls:
-    return blocking_calls(decide) if sync else Calls(decide)
+    return calls_of(decide_blocking if sync else decide, sync)
 
 
 def prometheus() -> Any:
